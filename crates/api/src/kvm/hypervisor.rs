@@ -1,0 +1,222 @@
+//! A KVM host.
+
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::condition::{Conditions, has_conditions};
+
+pub const READY: &str = "Ready";
+pub const LIBVIRT_CONNECTION: &str = "LibVirtConnection";
+pub const TAINTED: &str = "Tainted";
+pub const TERMINATING: &str = "Terminating";
+pub const SPEC_SUPPORTED: &str = "SpecSupported";
+
+/// What the operator wants of a host.
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[kube(group = "kvm.c5c3.io", version = "v1", kind = "Hypervisor", shortname = "hv", category = "drover")]
+#[kube(status = "HypervisorStatus", derive = "PartialEq")]
+#[kube(doc = "A KVM host. Drover creates one for each Node labelled `node-role.kubernetes.io/hypervisor`.")]
+#[kube(printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"))]
+#[kube(printcolumn(name = "State", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"))]
+#[kube(printcolumn(name = "Instances", type_ = "integer", json_path = ".status.numInstances"))]
+#[kube(printcolumn(
+    name = "Tainted",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Tainted\")].status"
+))]
+#[kube(printcolumn(name = "Version", type_ = "string", json_path = ".status.operatingSystem.prettyVersion"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(name = "Agent", type_ = "string", json_path = ".status.agentAddress", priority = 1))]
+#[kube(printcolumn(name = "libvirt", type_ = "string", json_path = ".status.libVirtVersion", priority = 1))]
+#[kube(printcolumn(
+    name = "Kernel",
+    type_ = "string",
+    json_path = ".status.operatingSystem.kernelRelease",
+    priority = 1
+))]
+#[kube(printcolumn(
+    name = "Hardware",
+    type_ = "string",
+    json_path = ".status.operatingSystem.hardwareModel",
+    priority = 1
+))]
+#[serde(rename_all = "camelCase")]
+pub struct HypervisorSpec {
+    /// `manual`, `auto` or `termination` drains the host and keeps it closed. Empty reopens it.
+    /// `ha` is not supported yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<Maintenance>,
+    /// Why the host is in maintenance. It becomes the Eviction's reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub maintenance_reason: Option<String>,
+    /// Where the agent listens, as `host:port`. Defaults to the Node's internal address.
+    /// The agent's certificate must be for this Hypervisor's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 260), regex(pattern = r"^([A-Za-z0-9.-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}$"))]
+    pub agent_address: Option<String>,
+    /// The name or IP address that incoming memory and disks are sent to. Defaults to the Node's annotation
+    /// `kvm.c5c3.io/migration-address`, and then to the agent's host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), regex(pattern = r"^[A-Za-z0-9.:-]+$"))]
+    pub migration_address: Option<String>,
+    /// The OS version to install. Not supported yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// Reboot once an update is installed. Not supported yet.
+    #[serde(default)]
+    pub reboot: bool,
+    /// Drain the host before it reboots. Not supported yet.
+    #[serde(default = "enabled")]
+    pub evacuate_on_reboot: bool,
+    /// Onboard the host into Nova. Not supported yet.
+    #[serde(default = "enabled")]
+    pub lifecycle_enabled: bool,
+    /// Onboard without a test server. Not supported yet.
+    #[serde(default)]
+    pub skip_tests: bool,
+    /// Placement traits. Not supported yet.
+    #[serde(default)]
+    pub custom_traits: Vec<String>,
+    /// Nova aggregates. Not supported yet.
+    #[serde(default)]
+    pub aggregates: Vec<String>,
+    /// The projects that may place guests here. Not supported yet.
+    #[serde(default)]
+    pub allowed_projects: Vec<String>,
+    /// Restart guests elsewhere when the host fails. Not supported yet.
+    #[serde(default = "enabled")]
+    pub high_availability: bool,
+    /// Ask cert-manager for libvirt's certificate. Not supported yet.
+    #[serde(default)]
+    pub create_cert_manager_certificate: bool,
+    /// Install libvirt's certificate on the host. Not supported yet.
+    #[serde(default = "enabled")]
+    pub install_certificate: bool,
+}
+
+impl HypervisorSpec {
+    /// The maintenance mode, if it is one that drains the host.
+    pub fn draining_mode(&self) -> Option<&'static str> {
+        match self.maintenance? {
+            Maintenance::Manual => Some("manual"),
+            Maintenance::Auto => Some("auto"),
+            Maintenance::Termination => Some("termination"),
+            Maintenance::Off | Maintenance::Ha => None,
+        }
+    }
+}
+
+fn enabled() -> bool {
+    true
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Maintenance {
+    #[serde(rename = "")]
+    Off,
+    Manual,
+    Auto,
+    Ha,
+    Termination,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HypervisorStatus {
+    /// Where the controllers reach the agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_address: Option<String>,
+    /// Where incoming memory and disks are sent, if not to the agent's host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migration_address: Option<String>,
+    /// The label `kvm.c5c3.io/pool` of this Hypervisor or else of its Node. Guests move only within a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    /// libvirt's version, as `major.minor.release`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lib_virt_version: Option<String>,
+    /// The host's OS and hardware.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operating_system: Option<OperatingSystem>,
+    /// What the host has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capabilities: Option<Capabilities>,
+    /// What a guest on this host can have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain_capabilities: Option<DomainCapabilities>,
+    /// Every libvirt domain, active ones first. While the agent is unreachable, the last known list.
+    #[serde(default)]
+    pub instances: Vec<Instance>,
+    /// The number of instances, stopped ones included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub num_instances: Option<i64>,
+    /// Nova's ID for the hypervisor. Not filled in yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hypervisor_id: Option<String>,
+    /// Nova's ID for the compute service. Not filled in yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_id: Option<String>,
+    /// `Ready` (can take guests), `LibVirtConnection`, `Tainted` (the Node has taints), `Terminating` (the Node is
+    /// going away) and `SpecSupported` (False names the fields that have no effect).
+    #[serde(default)]
+    pub conditions: Conditions,
+}
+has_conditions!(HypervisorStatus);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct OperatingSystem {
+    /// `IMAGE_VERSION`, `GARDENLINUX_VERSION` or `VERSION_ID` from os-release.
+    pub version: String,
+    /// `PRETTY_NAME` from os-release.
+    pub pretty_version: String,
+    /// `VARIANT_ID`, or else `ID`, from os-release.
+    #[serde(rename = "variantID")]
+    pub variant_id: String,
+    /// As `uname -r` prints it.
+    pub kernel_release: String,
+    /// From the firmware's DMI table.
+    pub hardware_vendor: String,
+    /// From the firmware's DMI table.
+    pub hardware_model: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Capabilities {
+    /// The CPU's architecture.
+    pub cpu_arch: String,
+    /// Total memory, as a quantity.
+    pub memory: String,
+    /// Logical CPUs, as a quantity.
+    pub cpus: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DomainCapabilities {
+    /// The guests' architecture.
+    pub arch: String,
+    /// `kvm`, or `qemu` where guests are emulated.
+    pub hypervisor_type: String,
+    /// Devices, and their models as in `video/virtio`.
+    pub supported_devices: Vec<String>,
+    /// CPU modes, such as `host-passthrough`.
+    pub supported_cpu_modes: Vec<String>,
+    /// Features, such as `sev`.
+    pub supported_features: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Instance {
+    /// The domain's UUID.
+    pub id: String,
+    /// The domain's name.
+    pub name: String,
+    /// Whether it is running or paused.
+    pub active: bool,
+}

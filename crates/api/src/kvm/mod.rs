@@ -1,0 +1,9 @@
+//! The `kvm.c5c3.io` group: hosts, drains and moves.
+
+pub mod eviction;
+pub mod hypervisor;
+pub mod migration;
+
+pub use eviction::{Eviction, EvictionSpec, EvictionStatus};
+pub use hypervisor::{Hypervisor, HypervisorSpec, HypervisorStatus};
+pub use migration::{Migration, MigrationSpec, MigrationStatus};
