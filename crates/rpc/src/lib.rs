@@ -1,0 +1,32 @@
+//! The gRPC API generated from `proto/`, its TLS set-up, and the arithmetic that both ends must agree on.
+
+pub mod credentials;
+mod messages;
+pub mod room;
+pub mod tls;
+
+#[allow(clippy::pedantic, clippy::large_enum_variant)]
+pub mod v1 {
+    tonic::include_proto!("drover.v1");
+}
+
+use std::error::Error;
+use std::time::Duration;
+
+/// For gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+/// The header in which a controller says which leader it is.
+pub const TERM_HEADER: &str = "drover-term";
+/// The longest that a `Watch` stays silent.
+pub const HEARTBEAT: Duration = Duration::from_secs(3);
+/// Room for the description of ten thousand guests.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// An error's innermost cause. The layers above it say only "transport error".
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    match (error.source(), error.downcast_ref::<tonic::Status>()) {
+        (Some(source), _) => root_cause(source),
+        (None, Some(status)) => status.message().to_owned(),
+        (None, None) => error.to_string(),
+    }
+}

@@ -1,0 +1,150 @@
+//! Mutual TLS for gRPC over TCP.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::{Stream, StreamExt};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ParsedCertificate, VerifierBuilderError, WebPkiClientVerifier};
+use rustls::{RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tonic::transport::{self, Certificate, ClientTlsConfig, Endpoint};
+use tonic::{Request, Status};
+use tracing::{debug, warn};
+
+use crate::credentials::Credentials;
+
+/// The names under this domain are roles, which no host may have.
+pub const ROLE_DOMAIN: &str = ".drover.internal";
+/// The name that a certificate must have to command an agent.
+pub const CLIENT_NAME: &str = "client.drover.internal";
+/// The name that the enrolment service proves.
+pub const ENROLMENT_NAME: &str = "enrolment.drover.internal";
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKES: usize = 1024;
+/// DSCP class 6, network control, so that a link full of guest memory sends heartbeats first.
+const NETWORK_CONTROL: u8 = 0xc0;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("not a PEM certificate or key: {0}")]
+    Pem(#[from] pem::Error),
+    #[error("the certificate and key are unusable: {0}")]
+    Rustls(#[from] rustls::Error),
+    #[error("the CA is unusable: {0}")]
+    Authority(#[from] VerifierBuilderError),
+}
+
+/// A certificate, its key and the CA to trust, each in PEM. Not `Debug`, so the key cannot reach a log.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+/// Whom a server lets connect.
+#[derive(Clone, Copy)]
+pub enum Clients {
+    Certified,
+    Anyone,
+}
+
+impl Identity {
+    /// Also serves to check that the three parts are whole and belong together.
+    pub fn server_config(&self, clients: Clients) -> Result<ServerConfig, Error> {
+        let certificates = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates(&self.ca)?);
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let verifier = match clients {
+            Clients::Certified => {
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?
+            }
+            Clients::Anyone => WebPkiClientVerifier::no_client_auth(),
+        };
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(certificates(&self.certificate)?, PrivateKeyDer::from_pem_slice(self.key.as_bytes())?)?;
+        config.alpn_protocols = vec![b"h2".into()];
+        Ok(config)
+    }
+
+    /// Whether half of the certificate's life is over, which leaves the other half to get a new one.
+    pub fn is_due_for_renewal(&self) -> bool {
+        let half_life = || {
+            let der = CertificateDer::from_pem_slice(self.certificate.as_bytes()).ok()?;
+            let (_, certificate) = x509_parser::parse_x509_certificate(&der).ok()?;
+            let (from, until) =
+                (certificate.validity.not_before.to_datetime(), certificate.validity.not_after.to_datetime());
+            Some(SystemTime::from(from + (until - from) / 2))
+        };
+        half_life().is_none_or(|half_life| SystemTime::now() >= half_life)
+    }
+
+    /// The way to a server that must prove to be `name`.
+    pub fn endpoint(&self, address: &str, name: &str) -> Result<Endpoint, transport::Error> {
+        let identity = transport::Identity::from_pem(&self.certificate, &self.key);
+        endpoint(address, trusting(&self.ca, name).identity(identity))
+    }
+}
+
+pub(crate) fn trusting(ca: &str, name: &str) -> ClientTlsConfig {
+    ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)).domain_name(name).timeout(HANDSHAKE_TIMEOUT)
+}
+
+pub(crate) fn endpoint(address: &str, tls: ClientTlsConfig) -> Result<Endpoint, transport::Error> {
+    Endpoint::from_shared(format!("https://{address}"))?.connect_timeout(HANDSHAKE_TIMEOUT).tls_config(tls)
+}
+
+/// Accepts connections, each with the certificate that is current at the time. A failed handshake is dropped.
+pub fn accept(
+    listener: TcpListener,
+    credentials: Credentials,
+    clients: Clients,
+) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
+    let handshake = move |accepted: io::Result<TcpStream>| {
+        let identity = credentials.current();
+        async move {
+            let tcp = match accepted {
+                Ok(tcp) => tcp,
+                Err(error) => {
+                    warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_secs(1)).await;
+                    return Err(error);
+                }
+            };
+            tcp.set_nodelay(true)?;
+            // Only a hint, which an IPv6 socket may decline.
+            _ = rustix::net::sockopt::set_ip_tos(&tcp, NETWORK_CONTROL);
+            let config = identity.server_config(clients).map_err(io::Error::other)?;
+            timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(Arc::new(config)).accept(tcp)).await?
+        }
+    };
+    tokio_stream::wrappers::TcpListenerStream::new(listener)
+        .map(handshake)
+        .buffer_unordered(MAX_HANDSHAKES)
+        .filter_map(async |result| result.inspect_err(|error| debug!(%error, "refused a connection")).ok().map(Ok))
+}
+
+/// Lets a call through only if its certificate is for [`CLIENT_NAME`]. The CA also signs every agent's certificate,
+/// and a broken-into host must not command the others.
+pub fn require_client_role(request: Request<()>) -> Result<Request<()>, Status> {
+    let has_role = || {
+        let chain = request.peer_certs()?;
+        let leaf = ParsedCertificate::try_from(chain.first()?).ok()?;
+        rustls::client::verify_server_name(&leaf, &ServerName::try_from(CLIENT_NAME).ok()?).ok()
+    };
+    match has_role() {
+        Some(()) => Ok(request),
+        None => Err(Status::permission_denied(format!("only a certificate for {CLIENT_NAME} may call an agent"))),
+    }
+}
