@@ -1,0 +1,155 @@
+//! What the reconcilers share, and the questions that more than one of them asks of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use drover_api::kvm::hypervisor::TERMINATING;
+use drover_api::kvm::{Eviction, Hypervisor, HypervisorStatus, Migration};
+use drover_api::naming::POOL_LABEL;
+use drover_fleet::{Fleet, HostView};
+use drover_rpc::credentials::Credentials;
+use drover_rpc::room::Room;
+use drover_runtime::{Cache, Runtime, Settings, Term};
+use futures::StreamExt;
+use kube::ResourceExt;
+
+use crate::metrics::MoveMetrics;
+use crate::pacer::Sources;
+use crate::settings::Tunables;
+
+pub struct Watches {
+    hypervisors: Cache<Hypervisor>,
+    evictions: Cache<Eviction>,
+    migrations: Cache<Migration>,
+    settings: Settings<Tunables>,
+}
+
+impl Watches {
+    pub async fn fill(runtime: &Runtime) -> Self {
+        let (client, scope) = (&runtime.client, &runtime.scope);
+        let (hypervisors, evictions, migrations, settings) = tokio::join!(
+            Cache::cluster(client, scope.watch(), drop_inventory),
+            Cache::cluster(client, scope.watch(), |_| {}),
+            Cache::cluster(client, scope.watch(), |_| {}),
+            Settings::watch(runtime),
+        );
+        Self { hypervisors, evictions, migrations, settings }
+    }
+}
+
+/// The agents tell us that directly, and sooner.
+fn drop_inventory(hypervisor: &mut Hypervisor) {
+    hypervisor.status = hypervisor.status.take().map(|status| HypervisorStatus {
+        instances: Vec::new(),
+        domain_capabilities: None,
+        ..status
+    });
+}
+
+pub struct Context {
+    pub runtime: Runtime,
+    pub hypervisors: Cache<Hypervisor>,
+    pub evictions: Cache<Eviction>,
+    pub migrations: Cache<Migration>,
+    pub settings: Settings<Tunables>,
+    pub fleet: Fleet,
+    pub sources: Sources,
+    pub metrics: MoveMetrics,
+    /// Held from counting room and traffic until the Migrations that use them exist, so that drains share one view.
+    pub planning: tokio::sync::Mutex<()>,
+}
+
+impl Context {
+    pub fn new(runtime: Runtime, watches: Watches, credentials: Credentials, term: Term) -> Self {
+        let Watches { hypervisors, evictions, migrations, settings } = watches;
+        let calls = runtime.metrics.clone();
+        let fleet = Fleet::new(
+            credentials,
+            Some(term.0),
+            Arc::new(move |method, result, took| calls.record_call("agent", method, result, took)),
+        );
+        let metrics = MoveMetrics::register(&runtime.metrics, &evictions, &migrations);
+        let (sources, planning) = Default::default();
+        let context = Self { runtime, hypervisors, evictions, migrations, settings, fleet, sources, metrics, planning };
+        // Before any reconciler runs, so that a host which has not answered yet is not taken for an unknown one.
+        context.hypervisors.all().iter().for_each(|hypervisor| context.follow(&hypervisor.name_any()));
+        context
+    }
+
+    pub async fn follow_hypervisors(&self) {
+        self.hypervisors.changes().for_each(async |hypervisor| self.follow(&hypervisor.name_any())).await;
+    }
+
+    fn follow(&self, host: &str) {
+        let hypervisor = self.hypervisors.get(host);
+        self.fleet.set_address(host, hypervisor.as_deref().and_then(agent_address));
+        if hypervisor.is_none() {
+            self.sources.forget(host);
+        }
+    }
+
+    pub fn is_closed(&self, host: &str) -> bool {
+        // Maintenance counts before its Eviction exists.
+        self.hypervisors.get(host).is_some_and(|hypervisor| hypervisor.spec.draining_mode().is_some())
+            || !self.evictions.filter(|eviction| eviction.closes(host)).is_empty()
+    }
+
+    /// The host's view if it may take guests from `origin`, and otherwise why not.
+    pub fn destination(&self, origin: &str, host: &str) -> Result<Arc<HostView>, String> {
+        let hypervisor = self.hypervisors.get(host).ok_or("there is no such Hypervisor")?;
+        let status = hypervisor.status.as_ref();
+        if self.is_closed(host) {
+            return Err("it is closed by an Eviction".into());
+        }
+        if status.is_some_and(|status| status.conditions.is_true(TERMINATING)) {
+            return Err("it is being terminated".into());
+        }
+        if pool(&hypervisor) != self.hypervisors.get(origin).as_deref().and_then(pool) {
+            return Err("it is in another pool".into());
+        }
+        let view = self.fleet.live_view(host).map_err(|error| error.to_string())?;
+        // Nova would not count a guest that it does not know, and would overbook the host.
+        if status.is_some_and(|status| status.service_id.is_some())
+            || view.instances.iter().any(|instance| instance.nova)
+        {
+            return Err("it belongs to Nova".into());
+        }
+        Ok(view)
+    }
+
+    /// Every host but `origin`, by name.
+    pub fn destinations(&self, origin: &str) -> Vec<(String, Result<Arc<HostView>, String>)> {
+        let mut names: Vec<_> = self
+            .hypervisors
+            .all()
+            .iter()
+            .map(|hypervisor| hypervisor.name_any())
+            .filter(|name| name != origin)
+            .collect();
+        names.sort();
+        names.into_iter().map(|name| (self.destination(origin, &name), name)).map(|(view, name)| (name, view)).collect()
+    }
+
+    /// What is left on each host, counting the moves that have been decided and have not reserved yet.
+    pub fn rooms(&self, hosts: &[Arc<HostView>], active: &[Arc<Migration>]) -> Vec<Room> {
+        let mut rooms: Vec<_> = hosts.iter().map(|view| Room::new(&view.host, view.occupants())).collect();
+        let index: HashMap<_, _> = hosts.iter().enumerate().map(|(index, view)| (view.name.as_str(), index)).collect();
+        for migration in active {
+            if let Some(room) = migration.destination().and_then(|host| index.get(host))
+                && let Some(origin) = migration.origin().and_then(|host| self.fleet.view(host))
+                && let Some(guest) = migration.instance().and_then(|id| origin.instance(id))
+            {
+                rooms[*room].take(guest);
+            }
+        }
+        rooms
+    }
+}
+
+pub fn agent_address(hypervisor: &Hypervisor) -> Option<&str> {
+    hypervisor.spec.agent_address.as_deref().or_else(|| hypervisor.status.as_ref()?.agent_address.as_deref())
+}
+
+fn pool(hypervisor: &Hypervisor) -> Option<&String> {
+    hypervisor.labels().get(POOL_LABEL).or_else(|| hypervisor.status.as_ref()?.pool.as_ref())
+}

@@ -1,0 +1,137 @@
+//! Calls to one agent, each with a deadline.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use drover_rpc::v1::agent_service_client::AgentServiceClient;
+use drover_rpc::v1::{
+    AbortCause, AbortMigrationRequest, CheckRequest, DescribeRequest, DescribeResponse, Instance, ListInstancesRequest,
+    ListMigrationsRequest, ListMigrationsResponse, MeasureRequest, Measurement, Needs, Outcome, ReserveRequest,
+    ReserveResponse, SettleRequest, StartMigrationRequest, TuneMigrationRequest, Tuning, Verdict, WatchRequest,
+    WatchResponse,
+};
+use drover_rpc::{MAX_MESSAGE_BYTES, TERM_HEADER, root_cause};
+use tokio::time::timeout;
+use tonic::transport::Channel;
+use tonic::{Code, Request, Response, Status, Streaming};
+
+/// Above the agent's own deadline for libvirt, so that its better explanation arrives first.
+const CALL_TIMEOUT: Duration = Duration::from_mins(1);
+
+/// Is told each call's method, result and duration.
+pub type CallObserver = Arc<dyn Fn(&str, &str, Duration) + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    /// The call may or may not have taken effect.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The agent understood, and will not do it.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Keeps the source's markers in place for as long as it is held.
+pub struct Description {
+    pub guests: Vec<Needs>,
+    _call: Streaming<DescribeResponse>,
+}
+
+#[derive(Clone)]
+pub struct Agent {
+    pub(crate) host: String,
+    pub(crate) channel: Channel,
+    pub(crate) term: Option<i64>,
+    pub(crate) observer: CallObserver,
+}
+
+impl Agent {
+    pub(crate) fn client(&self) -> AgentServiceClient<Channel> {
+        AgentServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    fn command<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Some(term) = self.term {
+            request.metadata_mut().insert(TERM_HEADER, term.into());
+        }
+        request
+    }
+
+    async fn call<T>(
+        &self,
+        method: &str,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, AgentError> {
+        let start = Instant::now();
+        let result = timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+        let code = result.as_ref().map_or_else(Status::code, |_| Code::Ok);
+        (self.observer)(method, &format!("{code:?}"), start.elapsed());
+        result.map(Response::into_inner).map_err(|status| {
+            let message = format!("{method} on {}: {}", self.host, root_cause(&status));
+            match code {
+                Code::FailedPrecondition | Code::InvalidArgument | Code::Internal
+                    if std::error::Error::source(&status).is_none() =>
+                {
+                    AgentError::Refused(message)
+                }
+                _ => AgentError::Unavailable(message),
+            }
+        })
+    }
+
+    pub(crate) async fn watch(&self) -> Result<Streaming<WatchResponse>, Status> {
+        self.client().watch(WatchRequest {}).await.map(Response::into_inner)
+    }
+
+    /// Straight from libvirt. No `ids` means all.
+    pub async fn instances(&self, ids: Vec<String>) -> Result<Vec<Instance>, AgentError> {
+        Ok(self.call("ListInstances", self.client().list_instances(ListInstancesRequest { ids })).await?.instances)
+    }
+
+    pub async fn migrations(&self) -> Result<ListMigrationsResponse, AgentError> {
+        self.call("ListMigrations", self.client().list_migrations(ListMigrationsRequest {})).await
+    }
+
+    pub async fn describe(&self, request: DescribeRequest) -> Result<Description, AgentError> {
+        let describe = async {
+            let mut call = self.client().describe(request).await?.into_inner();
+            let guests = call.message().await?.ok_or_else(|| Status::unavailable("no description"))?.guests;
+            Ok(Response::new(Description { guests, _call: call }))
+        };
+        self.call("Describe", describe).await
+    }
+
+    pub async fn check(&self, guests: Vec<Needs>) -> Result<Vec<Verdict>, AgentError> {
+        Ok(self.call("Check", self.client().check(CheckRequest { guests })).await?.verdicts)
+    }
+
+    pub async fn measure(&self, ids: Vec<String>) -> Result<HashMap<String, Measurement>, AgentError> {
+        Ok(self.call("Measure", self.client().measure(MeasureRequest { ids })).await?.guests)
+    }
+
+    pub async fn reserve(&self, request: ReserveRequest) -> Result<ReserveResponse, AgentError> {
+        self.call("Reserve", self.client().reserve(self.command(request))).await
+    }
+
+    pub async fn start(&self, request: StartMigrationRequest) -> Result<(), AgentError> {
+        self.call("StartMigration", self.client().start_migration(self.command(request))).await.map(drop)
+    }
+
+    pub async fn tune(&self, id: &str, tuning: Tuning) -> Result<(), AgentError> {
+        let request = self.command(TuneMigrationRequest { id: id.into(), tuning: Some(tuning) });
+        self.call("TuneMigration", self.client().tune_migration(request)).await.map(drop)
+    }
+
+    pub async fn abort(&self, id: &str, reason: &str, message: &str) -> Result<(), AgentError> {
+        let cause = Some(AbortCause { reason: reason.into(), message: message.into() });
+        let request = self.command(AbortMigrationRequest { id: id.into(), cause });
+        self.call("AbortMigration", self.client().abort_migration(request)).await.map(drop)
+    }
+
+    pub async fn settle(&self, id: &str, outcome: Outcome) -> Result<(), AgentError> {
+        let request = self.command(SettleRequest { id: id.into(), outcome: outcome.into() });
+        self.call("Settle", self.client().settle(request)).await.map(drop)
+    }
+}

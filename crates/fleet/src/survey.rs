@@ -1,0 +1,62 @@
+//! Asks a source what its guests need, and destinations whether they can supply it.
+
+use std::collections::{BTreeSet, HashMap};
+
+use drover_rpc::v1::{DescribeRequest, Needs, ReserveRequest, ReserveResponse, Verdict};
+use futures::future::join_all;
+
+use crate::{Agent, AgentError};
+
+/// One destination's verdicts by guest ID, or why it gave none.
+pub type Answer = Result<HashMap<String, Verdict>, String>;
+
+/// Returns the needs of the guests `ids` (all, if there are none), and each destination's answer in order.
+pub async fn survey(
+    source: &Agent,
+    ids: Vec<String>,
+    destinations: &[Agent],
+) -> Result<(Vec<Needs>, Vec<Answer>), AgentError> {
+    let mut request = DescribeRequest { ids, ..DescribeRequest::default() };
+    loop {
+        let description = source.describe(request.clone()).await?;
+        let ask = async |destination: &Agent| {
+            let verdicts = destination.check(description.guests.clone()).await.map_err(|error| error.to_string())?;
+            Ok(verdicts.into_iter().map(|verdict| (verdict.instance_id.clone(), verdict)).collect())
+        };
+        let answers: Vec<Answer> = join_all(destinations.iter().map(ask)).await;
+        // Digests are costly, so they are taken only of files that turn out not to be shared.
+        let wanted: BTreeSet<_> =
+            answers.iter().flatten().flat_map(HashMap::values).flat_map(|verdict| &verdict.digests_wanted).collect();
+        if wanted.is_empty() || !request.digests.is_empty() {
+            return Ok((description.guests, answers));
+        }
+        request.digests = wanted.into_iter().cloned().collect();
+    }
+}
+
+/// Describes one guest afresh and asks `destination` to hold room for it, as the move `id`.
+pub async fn reserve(
+    source: &Agent,
+    destination: &Agent,
+    id: &str,
+    instance_id: &str,
+) -> Result<ReserveResponse, AgentError> {
+    let mut request = DescribeRequest { ids: vec![instance_id.into()], digests: Vec::new(), contents: true };
+    loop {
+        let mut description = source.describe(request.clone()).await?;
+        let needs = description
+            .guests
+            .pop()
+            .ok_or_else(|| AgentError::Refused(format!("the guest is no longer on {}", source.host)))?;
+        if !needs.blockers.is_empty() {
+            return Ok(ReserveResponse { blockers: needs.blockers, ..ReserveResponse::default() });
+        }
+        let response = destination
+            .reserve(ReserveRequest { id: id.into(), origin: source.host.clone(), needs: Some(needs) })
+            .await?;
+        if response.digests_wanted.is_empty() || !request.digests.is_empty() {
+            return Ok(response);
+        }
+        request.digests = response.digests_wanted;
+    }
+}
