@@ -1,0 +1,54 @@
+# shellcheck shell=bash disable=SC2154
+# Drover's programs as plain processes, each under the chart's RBAC, with certificates from files in pki/.
+
+controllers=(hypervisor-controller eviction-controller)
+
+install_programs() {
+    local program from=${DROVER_BIN:-${CARGO_TARGET_DIR:-$repo/target}/debug}
+    mkdir "$lab/bin"
+    for program in drover-agent "${controllers[@]/#/drover-}" kubectl-drover; do
+        [[ -x $from/$program ]] || die "there is no $from/$program; run cargo build --workspace"
+        cp "$from/$program" "$lab/bin"
+    done
+}
+
+start_agent() {
+    spawn "$1" "$1/agent" "$lab/bin/drover-agent" --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/$1.crt" --tls-key "$lab/pki/$1.key" "${@:2}"
+}
+
+start_controller() {
+    local port=8081
+    [[ $1 == hypervisor-controller ]] || port=8082
+    spawn hub "$1" env KUBECONFIG="$lab/$1.conf" "$lab/bin/drover-$1" --replica lab --admin-address "127.0.0.1:$port" \
+        --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key" "${@:2}"
+}
+
+# With no kubelet, a Node is only an object.
+add_node() {
+    k create -f - >/dev/null <<END
+apiVersion: v1
+kind: Node
+metadata: {name: $1, labels: {node-role.kubernetes.io/hypervisor: ""}}
+status: {addresses: [{type: InternalIP, address: 10.77.0.${1#hv}}]}
+END
+}
+
+start_drover() {
+    local name
+    mkdir "$lab/pki"
+    certificate drover-ca "$lab/pki/ca"
+    certificate client "$lab/pki/client" "$lab/pki/ca" DNS:client.drover.internal
+    in_hub helm template drover "$repo/deploy/chart" --namespace drover-system --show-only 'templates/*rbac.yaml' |
+        k apply --server-side -f - >/dev/null
+    if has hypervisors; then
+        for name in "${hosts[@]}"; do
+            certificate "$name" "$lab/pki/$name" "$lab/pki/ca" "DNS:$name"
+            start_agent "$name"
+            add_node "$name"
+        done
+    fi
+    for name in "${controllers[@]}"; do
+        write_kubeconfig "$lab/$name.conf" "$(k --namespace drover-system create token "drover-$name" --duration 8760h)"
+        start_controller "$name"
+    done
+}
