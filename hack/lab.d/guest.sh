@@ -4,6 +4,7 @@
 #   DISK      nbd (the default; served by the hub), shared (a file in the common folder) or local
 #   RAM       its memory in MiB, if more than it uses
 #   DOMAIN    more XML for its definition
+#   OS        more XML for its <os>
 #   DEVICES   more XML for its devices
 #   START     no, to leave it stopped
 
@@ -38,7 +39,7 @@ guest() {
   <name>$name</name>
   <memory unit='MiB'>${RAM:-$((mib + 4))}</memory>
   ${DOMAIN:-}
-  <os><type arch='x86_64' machine='pc'>hvm</type></os>
+  <os><type arch='x86_64' machine='pc'>hvm</type>${OS:-}</os>
   <features><acpi/></features>
   <devices>
     <disk $disk<driver type='raw'/><target dev='vda'/></disk>

@@ -1,0 +1,127 @@
+//! Strikes in mid-drain. `ROUNDS=100 SEED=1 hack/e2e hypervisors faults::at_random` draws many more.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use drover_e2e::guest::{assert_unharmed, boot_all};
+use drover_e2e::{Guest, Lab, attempt, becomes, sh};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    /// `SOURCE` and `DESTINATION` stand for the hosts of a move that is running.
+    Crash(&'static str),
+    DestinationQemu,
+    Link,
+    GuestStarted,
+    GuestDeleted,
+    GuestMovedIn,
+}
+use Fault::{Crash, DestinationQemu, GuestDeleted, GuestMovedIn, GuestStarted, Link};
+
+macro_rules! faults {
+    ($($name:ident: $fault:expr,)*) => {
+        const FAULTS: &[Fault] = &[$($fault),*];
+        $(#[test] fn $name() { round($fault, &mut StdRng::seed_from_u64(0)); })*
+    };
+}
+
+faults! {
+    the_controller_dies: Crash("eviction-controller"),
+    the_api_server_dies: Crash("apiserver"),
+    the_source_agent_dies: Crash("SOURCE/agent"),
+    the_destination_agent_dies: Crash("DESTINATION/agent"),
+    the_source_libvirtd_dies: Crash("SOURCE/libvirtd"),
+    the_destination_libvirtd_dies: Crash("DESTINATION/libvirtd"),
+    the_destination_qemu_dies: DestinationQemu,
+    the_link_is_cut: Link,
+    a_guest_is_started_on_the_source: GuestStarted,
+    a_guest_is_deleted: GuestDeleted,
+    a_guest_is_moved_in_by_hand: GuestMovedIn,
+}
+
+#[test]
+fn at_random() {
+    let setting = |name, default| std::env::var(name).map_or(default, |number| number.parse().unwrap());
+    let first = setting("SEED", 1);
+    for seed in first..first + setting("ROUNDS", 1) {
+        let mut random = StdRng::seed_from_u64(seed);
+        let fault = *FAULTS.choose(&mut random).unwrap();
+        println!("seed {seed}: {fault:?}");
+        round(fault, &mut random);
+    }
+}
+
+fn round(fault: Fault, random: &mut StdRng) {
+    let lab = Lab::clean();
+    let disks = ["nbd", "local", "shared", "local"];
+    let mut guests: Vec<_> =
+        Guest::several(4).into_iter().zip(disks).map(|(guest, disk)| guest.sized(8, 4).with("DISK", disk)).collect();
+    boot_all("hv1", &guests);
+    let visitor = Guest::new("visitor");
+    if matches!(fault, GuestMovedIn) {
+        visitor.boot("hv2");
+    }
+    lab.cap_link("hv1", 96);
+    let eviction = lab.evict("hv1");
+    let moving = lab.await_transfer("hv1");
+    let destination = if lab.domains("hv2").contains(&moving) { "hv2" } else { "hv3" };
+    sleep(Duration::from_millis(random.random_range(0..1200)));
+    let outage = Duration::from_millis(random.random_range(0..3000));
+
+    match fault {
+        Crash(name) => {
+            let name = name.replace("SOURCE", "hv1").replace("DESTINATION", destination);
+            sh!("lab kill {name}");
+            sleep(outage);
+            sh!("lab start {name}");
+        }
+        DestinationQemu => kill_an_incoming_qemu(),
+        Link => {
+            sh!("ip link set hv1-eth0 down");
+            // Some cuts pass before libvirt's keep-alive notices, and some do not.
+            sleep(outage * 15);
+            sh!("ip link set hv1-eth0 up");
+        }
+        GuestStarted => visitor.boot("hv1"),
+        GuestDeleted => guests.retain(|guest| guest.name != moving || !delete(&lab, guest)),
+        GuestMovedIn => {
+            sh!("virsh -c hv2 migrate visitor --live --p2p --persistent --undefinesource qemu+tls://hv1/system");
+        }
+    }
+    guests.extend(matches!(fault, GuestStarted | GuestMovedIn).then_some(visitor));
+
+    becomes(&0, || lab.domains("hv1").len());
+    lab.await_reason(&eviction, "Evicting", "Succeeded");
+    lab.await_settled();
+    assert_unharmed(&guests);
+    assert_eq!(lab.domains("hv2").len() + lab.domains("hv3").len(), guests.len());
+    for guest in &guests {
+        assert_eq!(guest.info("Persistent"), "yes", "{}", guest.name);
+    }
+    let copies = sh!("cd $DROVER_LAB; find hv?/var/lib/libvirt/images -maxdepth 1 -type f -printf '%f\\n' | sort | uniq -d");
+    assert_eq!(copies, "", "a local disk is in two places");
+}
+
+/// Once a QEMU has its guest, killing it would be a crash of the guest and not a fault of the move. So the link is
+/// slowed to a crawl while one is chosen.
+fn kill_an_incoming_qemu() {
+    let lab = Lab::running();
+    lab.cap_link("hv1", 2);
+    let name = lab.await_transfer("hv1");
+    for host in ["hv2", "hv3"] {
+        let is_incoming = format!("virsh -c {host} domstate {name} --reason | grep 'paused (migrating)'");
+        attempt!("{is_incoming} && lab on {host} kill -KILL $(cat $DROVER_LAB/{host}/run/libvirt/qemu/{name}.pid)");
+    }
+    lab.cap_link("hv1", 96);
+}
+
+/// As an operator would, on the source. Returns whether it is gone, for it may have left just in time.
+fn delete(lab: &Lab, guest: &Guest) -> bool {
+    let name = &guest.name;
+    attempt!("virsh -c hv1 'destroy {name}; undefine {name}'");
+    lab.await_reason("eviction/hv1", "Evicting", "Succeeded");
+    guest.hosts().is_empty()
+}

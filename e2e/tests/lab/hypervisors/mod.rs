@@ -1,0 +1,10 @@
+mod blockers;
+mod drain;
+mod faults;
+mod fleet;
+mod grpc;
+mod hosts;
+mod ladder;
+mod moves;
+mod ovs;
+mod storage;

@@ -1,0 +1,5 @@
+//! The end-to-end suites, one module for each part of the lab. They are one binary because linking is slow.
+#![cfg(test)]
+
+mod hypervisors;
+mod pods;
