@@ -4,7 +4,7 @@
 controllers=(hypervisor-controller eviction-controller)
 
 install_programs() {
-    local program from=${DROVER_BIN:-${CARGO_TARGET_DIR:-$repo/target}/debug}
+    local program from=${DROVER_BIN:-$target/debug}
     mkdir "$lab/bin"
     for program in drover-agent "${controllers[@]/#/drover-}" kubectl-drover; do
         [[ -x $from/$program ]] || die "there is no $from/$program; run cargo build --workspace"

@@ -22,7 +22,7 @@ use crate::context::{Context, Watches};
 #[command(version)]
 struct Flags {
     #[command(flatten)]
-    runtime: drover_runtime::Flags,
+    runtime: drover_runtime::RuntimeFlags,
     #[command(flatten)]
     credentials: CredentialFlags,
 }

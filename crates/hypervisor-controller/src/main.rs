@@ -33,7 +33,7 @@ struct Flags {
     #[arg(long)]
     ovs_namespace: Option<String>,
     #[command(flatten)]
-    runtime: drover_runtime::Flags,
+    runtime: drover_runtime::RuntimeFlags,
     #[command(flatten)]
     credentials: CredentialFlags,
     #[command(flatten)]

@@ -23,6 +23,8 @@ use kube::Client;
 use kube::client::ClientBuilder;
 use tokio::net::TcpListener;
 use tracing::info;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
 
 pub use crate::cache::{Cache, Object};
 pub use crate::lease::Term;
@@ -32,7 +34,7 @@ pub use crate::scope::Scope;
 pub use crate::settings::Settings;
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct Flags {
+pub struct RuntimeFlags {
     /// The namespace that holds this controller's lease and settings.
     #[arg(long, env = "POD_NAMESPACE", default_value = "drover-system")]
     namespace: String,
@@ -66,15 +68,17 @@ pub struct Runtime {
 
 impl Runtime {
     /// Sets up logs, the Kubernetes client and the admin port.
-    pub async fn start(controller: &'static str, flags: Flags) -> anyhow::Result<Self> {
+    pub async fn start(controller: &'static str, flags: RuntimeFlags) -> anyhow::Result<Self> {
         let logs = tracing_subscriber::fmt().with_max_level(flags.log_level).with_ansi(false).with_target(false);
+        // kube's spans only repeat what each line says.
+        let no_spans = filter_fn(|metadata| !metadata.is_span());
         if flags.log_format == "json" {
-            logs.json().flatten_event(true).init();
+            logs.json().flatten_event(true).finish().with(no_spans).init();
         } else {
-            logs.init();
+            logs.finish().with(no_spans).init();
         }
 
-        let metrics = Arc::new(Metrics::new(flags.scope.instance()));
+        let metrics = Arc::new(Metrics::new(controller, flags.scope.instance()));
         let config = kube::Config::infer().await.context("cannot find a cluster")?;
         let client = ClientBuilder::try_from(config)?.with_layer(&metrics.kubernetes_layer()).build();
 

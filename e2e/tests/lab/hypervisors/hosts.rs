@@ -74,7 +74,7 @@ fn metrics_count_a_drain() {
     let _lab = Lab::clean();
     let metrics = |port: u16| sh!("busybox wget -qO- http://127.0.0.1:{port}/metrics");
     let completed = || {
-        let value = |line: &str| line.strip_prefix("drover_migrations_total{result=\"completed\"} ")?.parse().ok();
+        let value = |line: &str| line.split_once("result=\"completed\"} ")?.1.parse().ok();
         metrics(8082).lines().find_map(value).unwrap_or(0_u64)
     };
     Guest::new("web").boot("hv1");

@@ -1,0 +1,44 @@
+groups:
+  - name: drover
+    rules:
+      - alert: DroverHasNoLeader
+        expr: max by (namespace, controller) (drover_leader) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of the {{ $labels.controller }} controller holds the lease, so nothing acts.
+      - alert: DroverIsAbsent
+        expr: absent(drover_leader)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No Drover controller is being scraped.
+      - alert: DroverHostUnreachable
+        expr: max by (hypervisor, state) (drover_hypervisor_state{state=~"AgentUnreachable|LibvirtUnreachable|NoAgentAddress"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.hypervisor }} is {{ $labels.state }}; see kubectl drover status {{ $labels.hypervisor }}."
+      - alert: DroverDrainBlocked
+        expr: max by (hypervisor) (drover_eviction_blocked_instances) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} guests cannot leave {{ $labels.hypervisor }}; see kubectl drover status {{ $labels.hypervisor }}."
+      - alert: DroverMigrationStuck
+        expr: max by (migration, state) (drover_migration_active{state!="InProgress"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Migration {{ $labels.migration }} is {{ $labels.state }}, and its guest may be frozen.
+      - alert: DroverMigrationsFailing
+        expr: sum(increase(drover_migrations_total{result="failed"}[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Several moves have failed in half an hour; see kubectl get migrations -o wide.
+      - alert: DroverReconcilesFailing
+        expr: sum by (kind, result) (rate(drover_reconcile_duration_seconds_count{result!~"ok|Conflict"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Reconciles of {{ $labels.kind }} objects keep failing with {{ $labels.result }}.
