@@ -79,8 +79,17 @@ unsafe fn emit(domain: sys::virDomainPtr, kind: EventKind) {
     let mut bytes = [0; 16];
     // SAFETY: the buffer is as long as a UUID.
     if unsafe { sys::virDomainGetUUID(domain, bytes.as_mut_ptr()) } == 0 {
-        _ = EVENTS.get().map(|events| events.send(Event { id: uuid::Uuid::from_bytes(bytes).to_string(), kind }));
+        send(uuid::Uuid::from_bytes(bytes).to_string(), kind);
     }
+}
+
+fn send(id: String, kind: EventKind) {
+    _ = EVENTS.get().map(|events| events.send(Event { id, kind }));
+}
+
+/// Stands in for the event that libvirt does not send when autostart is set or a stopped guest migrates away.
+pub fn announce_change(id: &str) {
+    send(id.into(), EventKind::Changed);
 }
 
 type Opaque = *mut c_void;

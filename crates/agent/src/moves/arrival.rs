@@ -9,7 +9,7 @@ use virt::domain::Domain;
 
 use super::Moves;
 use crate::error::{Error, Result};
-use crate::libvirt::{c_safe, found, guest};
+use crate::libvirt::{c_safe, ffi, found, guest};
 use crate::preflight::check::Checker;
 use crate::storage::staging;
 
@@ -128,6 +128,7 @@ impl Moves {
             staging::refresh_pool(connection, &path);
         }
         self.arrivals.remove(id)?;
+ffi::announce_change(&expected.id);
         self.host.state.update(|state| _ = state.reservations.remove(id));
         info!(id, guest = expected.name, ?outcome, "settled an arrival");
         Ok(())

@@ -15,7 +15,7 @@ use super::Moves;
 use super::transfer::Transfer;
 use crate::error::{Error, Result};
 use crate::libvirt::guest::{self, Guest};
-use crate::libvirt::job;
+use crate::libvirt::{ffi, job};
 use crate::preflight::files::Users;
 use crate::storage::staging;
 
@@ -164,7 +164,14 @@ impl Moves {
             }
         }
         self.departures.remove(id)?;
-        self.host.state.update(|state| _ = state.departures.remove(id));
+        // In one step, or a guest that has left would look for a moment like one that is waiting to.
+        self.host.state.update(|state| {
+            state.departures.remove(id);
+            if outcome == Outcome::Moved && leaving.undo.is_some() {
+                state.instances.remove(&leaving.departure.instance_id);
+            }
+        });
+        ffi::announce_change(&leaving.departure.instance_id);
         info!(id, guest = name, ?outcome, "settled a departure");
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The source's half of preflight.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -23,6 +24,8 @@ impl Preflight {
         let storage = self.storage.clone();
         let describe = move |connection: &Connect| {
             let guests = guest::read_all(connection, &request.ids)?;
+            let present: HashSet<_> = guests.iter().map(|guest| &guest.instance.id).collect();
+            request.ids.iter().filter(|id| !present.contains(id)).for_each(|id| ffi::announce_change(id));
             let (users, host_cpu, markers) = (None, None, Markers::default());
             let mut describer = Describer { connection, storage: &storage, request, users, host_cpu, markers };
             let needs = guests.iter().map(|guest| describer.needs(guest)).collect();
