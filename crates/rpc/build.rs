@@ -13,6 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // The agent's journal stores some of these messages as JSON.
     tonic_prost_build::configure()
+        // Few guests have one, and a controller holds a hundred thousand guests.
+        .boxed(".drover.v1.Instance.policy")
         .message_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -62,6 +62,11 @@ controllers:
   eviction:
     # As in docs/draining.md. While this is empty, the ConfigMap is left for you to manage.
     settings: {}
+  keystone:
+    # Look after this namespace alone, with no cluster-wide rights. Empty is all namespaces.
+    watchNamespace: ""
+    # As in docs/keystone.md.
+    settings: {}
 
 monitoring:
   # Creates a PodMonitor and a PrometheusRule. Without it, the pods still have prometheus.io annotations.

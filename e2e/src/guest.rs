@@ -4,8 +4,8 @@ use std::fs;
 use std::thread;
 
 use crate::lab::{HOSTS, Lab};
-use crate::shell::{becomes, command, until};
 use crate::sh;
+use crate::shell::{becomes, command, until};
 
 #[derive(Clone)]
 #[must_use]
@@ -45,7 +45,11 @@ impl Guest {
     pub fn boot(&self, host: &str) {
         let Self { name, mib, dirty_mib, .. } = self;
         let booted = command(&format!("lab guest {host} {name} {mib} {dirty_mib}")).envs(self.options.clone()).output();
-        assert!(booted.as_ref().unwrap().status.success(), "{name}: {}", String::from_utf8_lossy(&booted.unwrap().stderr));
+        assert!(
+            booted.as_ref().unwrap().status.success(),
+            "{name}: {}",
+            String::from_utf8_lossy(&booted.unwrap().stderr)
+        );
         if !self.options.iter().any(|(option, _)| *option == "START") {
             until("a guest's first second", || self.uptime() > 0);
         }

@@ -70,7 +70,9 @@ impl Lab {
         let reads = || sh!("grep -c 'read the settings' $DROVER_LAB/eviction-controller.log");
         let before = reads();
         let metadata = json!({"name": "drover-eviction-config", "namespace": "drover-system"});
-        self.apply(&json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"default": settings}}));
+        self.apply(
+            &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"default": settings}}),
+        );
         until("the settings are read", || reads() != before);
     }
 

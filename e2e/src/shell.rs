@@ -38,7 +38,8 @@ pub fn command(script: &str) -> Command {
 }
 
 pub fn run(script: &str, input: &str) -> Outcome {
-    let mut child = command(script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        command(script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // A command that fails early has not read it, and its own error says more.
     _ = child.stdin.take().unwrap().write_all(input.as_bytes());
     let output = child.wait_with_output().unwrap();
@@ -66,7 +67,10 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 #[track_caller]
-pub fn becomes<Wanted: Debug + ?Sized, Seen: PartialEq<Wanted> + Debug>(wanted: &Wanted, mut look: impl FnMut() -> Seen) {
+pub fn becomes<Wanted: Debug + ?Sized, Seen: PartialEq<Wanted> + Debug>(
+    wanted: &Wanted,
+    mut look: impl FnMut() -> Seen,
+) {
     let start = Instant::now();
     loop {
         let seen = look();

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154
 # Drover's programs as plain processes, each under the chart's RBAC, with certificates from files in pki/.
 
-controllers=(hypervisor-controller eviction-controller)
+# Their admin ports are 8081 and up, in this order.
+controllers=(hypervisor-controller eviction-controller keystone-controller)
 
 install_programs() {
     local program from=${DROVER_BIN:-$target/debug}
@@ -17,10 +18,15 @@ start_agent() {
 }
 
 start_controller() {
-    local port=8081
-    [[ $1 == hypervisor-controller ]] || port=8082
-    spawn hub "$1" env KUBECONFIG="$lab/$1.conf" "$lab/bin/drover-$1" --replica lab --admin-address "127.0.0.1:$port" \
-        --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key" "${@:2}"
+    local program=${1%%.*} index port=0 flags=()
+    for index in "${!controllers[@]}"; do [[ ${controllers[index]} != "$1" ]] || port=$((8081 + index)); done
+    if [[ $program == hypervisor-* || $program == eviction-* ]]; then
+        flags=(--tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key")
+    fi
+    # A copy may have been given a kubeconfig of its own.
+    [[ -e $lab/$1.conf ]] || cp "$lab/$program.conf" "$lab/$1.conf"
+    spawn hub "$1" env KUBECONFIG="$lab/$1.conf" "$lab/bin/drover-$program" --replica lab \
+        --admin-address "127.0.0.1:$port" "${flags[@]}" "${@:2}"
 }
 
 # With no kubelet, a Node is only an object.
@@ -49,6 +55,10 @@ start_drover() {
     fi
     for name in "${controllers[@]}"; do
         write_kubeconfig "$lab/$name.conf" "$(k --namespace drover-system create token "drover-$name" --duration 8760h)"
+        case $name in
+        hypervisor-* | eviction-*) has hypervisors || has kubernetes || continue ;;
+        keystone-*) has keystone || continue ;;
+        esac
         start_controller "$name"
     done
 }

@@ -20,6 +20,8 @@ configure_libvirt() {
     certificate "$1" "$lab/$1/libvirt" "$lab/libvirt-ca" "DNS:$1,IP:10.77.0.${1#hv}"
     install -D "$lab/libvirt-ca.crt" "$etc/pki/CA/cacert.pem"
     install -D "$lab/libvirt-ca.crt" "$etc/pki/qemu/ca-cert.pem"
+    # Without these, each QEMU spends up to a second making its own.
+    openssl genpkey -genparam -algorithm DH -pkeyopt group:ffdhe2048 -out "$etc/pki/qemu/dh-params.pem"
     for role in server client; do
         install -D "$lab/$1/libvirt.crt" "$etc/pki/libvirt/${role}cert.pem"
         install -Dm 600 "$lab/$1/libvirt.key" "$etc/pki/libvirt/private/${role}key.pem"

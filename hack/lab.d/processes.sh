@@ -71,6 +71,7 @@ in_hub() {
     local pid
     pid=$(pid_of hub) || die "the lab is not running; run hack/lab down and up"
     PATH=$lab/bin:$PATH KUBECONFIG=$lab/kubeconfig KUBECACHEDIR=$lab/hub/cache HELM_CACHE_HOME=$lab/hub/cache \
+        OS_CLIENT_CONFIG_FILE=$lab/keystone/clouds.yaml OS_CLOUD=openstack \
         nsenter --mount --net --target "$pid" env --chdir "$PWD" "$@"
 }
 

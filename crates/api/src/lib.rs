@@ -7,6 +7,7 @@
 #![allow(clippy::duplicated_attributes)]
 
 pub mod condition;
+pub mod keystone;
 pub mod kvm;
 pub mod naming;
 pub mod ovs;
@@ -17,5 +18,6 @@ use kube::CustomResourceExt;
 
 /// Every CRD that Drover installs.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![kvm::Hypervisor::crd(), kvm::Eviction::crd(), kvm::Migration::crd(), ovs::OvsNode::crd()]
+    [vec![kvm::Hypervisor::crd(), kvm::Eviction::crd(), kvm::Migration::crd(), ovs::OvsNode::crd()], keystone::crds()]
+        .concat()
 }

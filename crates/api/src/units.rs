@@ -1,6 +1,9 @@
-//! Sizes and times as they appear in a status.
+//! Sizes and times as they appear in objects.
 
 use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -32,6 +35,19 @@ pub fn duration(time: Duration) -> String {
         ..60_000 => format!("{seconds}s"),
         60_000..3_600_000 => format!("{minutes}m{seconds}s"),
         _ => format!("{hours}h{minutes}m{seconds}s"),
+    }
+}
+
+/// A duration in a spec, as Go writes it. It is kept as text so that it is written back as it was given.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Interval(
+    #[schemars(length(max = 32), regex(pattern = r"^(0|([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h))+)$"))] pub String,
+);
+
+impl Interval {
+    pub fn get(&self) -> Duration {
+        // The schema admits nothing else.
+        self.0.parse::<kube::core::Duration>().map_or(Duration::ZERO, Into::into)
     }
 }
 

@@ -21,7 +21,7 @@ pub struct Watches {
     hypervisors: Cache<Hypervisor>,
     evictions: Cache<Eviction>,
     migrations: Cache<Migration>,
-    settings: Settings<Tunables>,
+    settings: Arc<Settings<Tunables>>,
 }
 
 impl Watches {
@@ -31,7 +31,7 @@ impl Watches {
             Cache::cluster(client, scope.watch(), drop_inventory),
             Cache::cluster(client, scope.watch(), |_| {}),
             Cache::cluster(client, scope.watch(), |_| {}),
-            Settings::watch(runtime),
+            Settings::watch(runtime, None),
         );
         Self { hypervisors, evictions, migrations, settings }
     }
@@ -51,7 +51,7 @@ pub struct Context {
     pub hypervisors: Cache<Hypervisor>,
     pub evictions: Cache<Eviction>,
     pub migrations: Cache<Migration>,
-    pub settings: Settings<Tunables>,
+    pub settings: Arc<Settings<Tunables>>,
     pub fleet: Fleet,
     pub sources: Sources,
     pub metrics: MoveMetrics,

@@ -20,55 +20,65 @@ use crate::context::Context;
 
 /// After this long without a move, what was learnt about a host is only a first guess.
 const STALE_AFTER: Duration = Duration::from_secs(5);
+const DIRTY_RATE_KEPT: Duration = Duration::from_hours(24);
 
 /// What has been learnt about one source. It only guides the schedule, so losing it in a restart costs a little time.
 #[derive(Default)]
 struct Source {
     meter: Meter,
     measured: HashMap<String, Measurement>,
-    disk_bytes: HashMap<String, u64>,
+    /// Of each guest that was admitted: its memory size, and how much disk it has to copy.
+    admitted: HashMap<String, (u64, u64)>,
     /// The dirty rate of the last guest of each memory size. It stands in for guests that could not be sampled.
     dirty_by_size: HashMap<u64, u64>,
     last_move: Option<Instant>,
 }
 
 #[derive(Default)]
-pub struct Sources(Mutex<HashMap<String, Source>>);
+pub struct Sources {
+    hosts: Mutex<HashMap<String, Source>>,
+    /// Each guest's dirty rate in its last move, and when that was.
+    last_dirty: Mutex<HashMap<String, (u64, Instant)>>,
+}
 
 impl Sources {
     fn with<T>(&self, host: &str, use_it: impl FnOnce(&mut Source) -> T) -> T {
-        use_it(self.0.lock().entry(host.into()).or_default())
+        use_it(self.hosts.lock().entry(host.into()).or_default())
     }
 
     pub fn forget(&self, host: &str) {
-        self.0.lock().remove(host);
+        self.hosts.lock().remove(host);
     }
 
     pub fn set_measurements(&self, host: &str, measured: HashMap<String, Measurement>) {
+        self.last_dirty.lock().retain(|_, (_, seen)| seen.elapsed() < DIRTY_RATE_KEPT);
         self.with(host, |source| {
-            (source.measured, source.disk_bytes, source.dirty_by_size) = (measured, HashMap::new(), HashMap::new());
+            (source.measured, source.admitted, source.dirty_by_size) = (measured, HashMap::new(), HashMap::new());
         });
     }
 
-    pub fn set_disk_bytes(&self, host: &str, id: &str, bytes: u64) {
-        self.with(host, |source| source.disk_bytes.insert(id.into(), bytes));
+    pub fn admit(&self, host: &str, guest: &Instance, disk_bytes: u64) {
+        self.with(host, |source| source.admitted.insert(guest.id.clone(), (guest.memory_bytes(), disk_bytes)));
     }
 
     /// The host's own link, or else the most recently used one, if any has been seen.
     pub fn link(&self, host: &str) -> Option<Link> {
-        let sources = self.0.lock();
+        let sources = self.hosts.lock();
         let own = sources.get(host).and_then(|source| source.meter.link());
         own.or_else(|| sources.values().max_by_key(|source| source.last_move)?.meter.link())
     }
 
     pub fn cost(&self, host: &str, guest: &Instance) -> Cost {
         self.with(host, |source| {
-            let disk = source.disk_bytes.get(&guest.id).copied().unwrap_or(0);
+            let disk = source.admitted.get(&guest.id).map_or(0, |(_, disk)| *disk);
             if !guest.is_active() {
                 return Cost { memory: 0, disk, dirty_rate: Some(0) };
             }
             let (size, measured) = (guest.memory_bytes(), source.measured.get(&guest.id).copied().unwrap_or_default());
-            let dirty_rate = measured.dirty_rate.or(source.dirty_by_size.get(&size).copied());
+            let dirty_rate = measured
+                .dirty_rate
+                .or_else(|| Some(self.last_dirty.lock().get(&guest.id)?.0))
+                .or(source.dirty_by_size.get(&size).copied());
             Cost { memory: measured.resident_bytes.unwrap_or(size).min(size), disk, dirty_rate }
         })
     }
@@ -105,7 +115,7 @@ impl Airspace {
         let describe = |migration: &Arc<Migration>| {
             let guest = migration.instance().and_then(|id| view.instance(id));
             let cost = guest.map(|guest| context.sources.cost(&view.name, guest)).unwrap_or_default();
-            (migration.uid().unwrap_or_default(), cost, rules.with(guest.and_then(|guest| guest.policy.as_ref())))
+            (migration.uid().unwrap_or_default(), cost, rules.with(guest.and_then(|guest| guest.policy.as_deref())))
         };
         let moves = migrations.iter().map(describe).collect();
         Self { view, moves }
@@ -140,20 +150,24 @@ pub async fn run(context: &Context) {
 
 fn learn(context: &Context, airspace: &Airspace) {
     let flights = airspace.flights();
-    if flights.is_empty() {
-        return;
-    }
     context.sources.with(&airspace.view.name, |source| {
-        if source.last_move.replace(Instant::now()).is_some_and(|last| last.elapsed() > STALE_AFTER) {
-            source.meter.restart();
+        if !flights.is_empty() {
+            if source.last_move.replace(Instant::now()).is_some_and(|last| last.elapsed() > STALE_AFTER) {
+                source.meter.restart();
+            }
+            source.meter.observe(&flights);
         }
-        source.meter.observe(&flights);
-        for departure in flights.iter().filter_map(|flight| flight.departure).filter(|departure| !departure.offline) {
-            if let Some(stats) = departure.stats.filter(|stats| stats.dirty_rate > 0 || departure.completed)
-                && let Some(guest) = airspace.view.instance(&departure.instance_id)
-                && (stats.dirty_rate > 0 || !source.dirty_by_size.contains_key(&guest.memory_bytes()))
-            {
-                source.dirty_by_size.insert(guest.memory_bytes(), stats.dirty_rate);
+        // Also those that have ended: QEMU gives no rate until a pass is over, and a quiet guest has few.
+        for departure in airspace.view.departures.values().filter(|departure| !departure.offline) {
+            let stats = departure.stats.filter(|stats| stats.throttle_percent == 0);
+            let Some(rate) = stats.map(|stats| stats.dirty_rate).filter(|rate| *rate > 0 || departure.completed) else {
+                continue;
+            };
+            let Some((size, _)) = source.admitted.get(&departure.instance_id) else { continue };
+            let of_size = source.dirty_by_size.entry(*size).or_default();
+            if rate > 0 {
+                *of_size = rate;
+                context.sources.last_dirty.lock().insert(departure.instance_id.clone(), (rate, Instant::now()));
             }
         }
     });

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use drover_fleet::schedule::Limits;
 use drover_fleet::schedule::ladder::Rules;
-use jiff::SignedDuration;
+use drover_runtime::time_setting;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -85,10 +85,9 @@ fn bandwidth_mib<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::
 }
 
 fn positive_time<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let text = String::deserialize(input)?;
-    let time = text.to_lowercase().parse::<SignedDuration>().ok().filter(|time| time.as_millis() > 0);
-    time.map(jiff::SignedDuration::unsigned_abs)
-        .ok_or_else(|| D::Error::custom(format!("{text:?} is not a time such as 300ms or 1h")))
+    Some(time_setting(input)?)
+        .filter(|time| time.as_millis() > 0)
+        .ok_or_else(|| D::Error::custom("the time must be above zero"))
 }
 
 fn percent<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {

@@ -119,7 +119,7 @@ mod tests {
             name: format!("guest{index}"),
             state: InstanceState::Running.into(),
             footprint: Some(Footprint { memory_bytes, ..Footprint::default() }),
-            policy: Some(MovePolicy { anti_affinity_group: group.into(), ..MovePolicy::default() }),
+            policy: Some(MovePolicy { anti_affinity_group: group.into(), ..MovePolicy::default() }.into()),
             ..Instance::default()
         }
     }

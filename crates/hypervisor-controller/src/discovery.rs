@@ -46,6 +46,7 @@ fn hypervisor_for(context: &Context, node: &Node) -> Hypervisor {
         ..HypervisorSpec::default()
     };
     let mut hypervisor = Hypervisor::new(&node.name_any(), spec);
-    hypervisor.metadata = context.runtime.scope.child_of(node, hypervisor.metadata);
+    // The Node does not own it: a host that leaves the cluster for repairs keeps its guests and its maintenance.
+    hypervisor.metadata.labels = Some(context.runtime.scope.child_labels());
     hypervisor
 }

@@ -65,7 +65,7 @@ async fn main() -> anyhow::Result<()> {
         Cache::cluster(client, ours, keep_addresses_and_conditions),
         Cache::cluster(client, scope.watch(), |_| {}),
         Cache::cluster(client, scope.watch(), |_| {}),
-        Cache::namespaced(client, flags.ovs_namespace.as_ref().unwrap_or(&runtime.namespace), scope.watch()),
+        Cache::namespaced(client, flags.ovs_namespace.as_deref().or(Some(&runtime.namespace)), scope.watch()),
     );
     let metrics = runtime.metrics.clone();
     let fleet = Fleet::new(

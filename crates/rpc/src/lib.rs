@@ -19,6 +19,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const TERM_HEADER: &str = "drover-term";
 /// The longest that a `Watch` stays silent.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
+/// The bandwidth of a move that waits for its turn, in MiB/s. Zero would mean no limit.
+pub const TRICKLE: u64 = 1;
 /// Room for the description of ten thousand guests.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 

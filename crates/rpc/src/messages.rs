@@ -19,7 +19,7 @@ impl Instance {
     }
 
     pub fn anti_affinity_group(&self) -> Option<&str> {
-        self.policy.as_ref().map(|policy| policy.anti_affinity_group.as_str()).filter(|group| !group.is_empty())
+        self.policy.as_deref().map(|policy| policy.anti_affinity_group.as_str()).filter(|group| !group.is_empty())
     }
 }
 

@@ -7,8 +7,8 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{DeserializeGuard, NamespaceResourceScope};
 use kube::runtime::reflector::store::Writer;
@@ -19,12 +19,17 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tracing::warn;
 
+use crate::Namespaces;
+
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Each one in flight is a connection, and a thousand objects may change together.
+const WRITES_AT_ONCE: usize = 16;
 /// kube's own back-off grows to half a minute, which a drain would spend idle after every outage.
 const WATCH_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Small pages keep the memory that a list needs close to what the cache needs anyway.
@@ -42,6 +47,11 @@ impl<K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwne
 #[derive(Clone)]
 pub struct Cache<K: Object> {
     api: Api<K>,
+    /// Narrows `api` to an object's own namespace.
+    narrow: fn(Client, &str) -> Api<K>,
+    /// Set for a kind that namespace scoping applies to.
+    pub(crate) namespaces: Option<Arc<Namespaces>>,
+    writes: Arc<Semaphore>,
     store: Store<K>,
     inner: Arc<Mutex<Inner<K>>>,
 }
@@ -53,6 +63,37 @@ struct Inner<K: Object> {
     /// The newest resource version that the watch has delivered.
     watched: u64,
     subscribers: Vec<UnboundedSender<Arc<K>>>,
+}
+
+/// How an object is named to a cache or a reconciler: `namespace/name`, or only the name if it has no namespace.
+pub fn key(object: &impl Resource) -> String {
+    object
+        .meta()
+        .namespace
+        .as_ref()
+        .map_or_else(|| object.name_any(), |namespace| key_in(namespace, &object.name_any()))
+}
+
+pub fn key_in(namespace: &str, name: &str) -> String {
+    format!("{namespace}/{name}")
+}
+
+/// Watches for ever. An outage is logged and ridden out.
+pub(crate) fn events<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
+    api: Api<K>,
+    config: watcher::Config,
+) -> BoxStream<'static, Event<K>> {
+    let url = api.resource_url().to_owned();
+    let survive = move |event: watcher::Result<Event<K>>| {
+        let event = event.inspect_err(|error| warn!(url, %error, "cannot watch; will retry")).ok();
+        async move {
+            if event.is_none() {
+                sleep(WATCH_RETRY_INTERVAL).await;
+            }
+            event
+        }
+    };
+    watcher::watcher(api, config.page_size(PAGE_SIZE)).filter_map(survive).boxed()
 }
 
 fn version(object: &impl Resource) -> u64 {
@@ -137,36 +178,38 @@ fn readable<K: Object>(event: Event<DeserializeGuard<K>>) -> Option<Event<K>> {
 impl<K: Object> Cache<K> {
     /// Watches a cluster-scoped kind, and waits for the first list. `trim` drops what this program never reads.
     pub async fn cluster(client: &Client, config: watcher::Config, trim: fn(&mut K)) -> Self {
-        Self::fill(Api::all(client.clone()), Api::all(client.clone()), config, trim).await
+        Self::fill(Api::all(client.clone()), |client, _| Api::all(client), Api::all(client.clone()), config, trim).await
     }
 
-    /// Watches one namespace, and waits for the first list.
-    pub async fn namespaced(client: &Client, namespace: &str, config: watcher::Config) -> Self
+    /// Watches one namespace, or all, and waits for the first list.
+    pub async fn namespaced(client: &Client, namespace: Option<&str>, config: watcher::Config) -> Self
     where
         K: Resource<Scope = NamespaceResourceScope>,
     {
-        let guarded = Api::namespaced(client.clone(), namespace);
-        Self::fill(Api::namespaced(client.clone(), namespace), guarded, config, |_| {}).await
+        Self::fill(api_in(client, namespace), Api::namespaced, api_in(client, namespace), config, |_| {}).await
     }
 
-    async fn fill(api: Api<K>, guarded: Api<DeserializeGuard<K>>, config: watcher::Config, trim: fn(&mut K)) -> Self {
+    async fn fill(
+        api: Api<K>,
+        narrow: fn(Client, &str) -> Api<K>,
+        guarded: Api<DeserializeGuard<K>>,
+        config: watcher::Config,
+        trim: fn(&mut K),
+    ) -> Self {
         let inner = Inner::new(trim);
-        let cache = Self { api, store: inner.store.clone(), inner: Arc::new(Mutex::new(inner)) };
+        let cache = Self {
+            api,
+            narrow,
+            namespaces: None,
+            writes: Semaphore::new(WRITES_AT_ONCE).into(),
+            store: inner.store.clone(),
+            inner: Arc::new(Mutex::new(inner)),
+        };
         let inner = cache.inner.clone();
-        let mut events = watcher::watcher(guarded, config.page_size(PAGE_SIZE))
-            .try_filter_map(async |event| Ok(readable(event)))
-            .boxed();
-        tokio::spawn(async move {
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(event) => inner.lock().watched(event),
-                    Err(error) => {
-                        warn!(kind = &*K::kind(&()), %error, "cannot watch; will retry");
-                        sleep(WATCH_RETRY_INTERVAL).await;
-                    }
-                }
-            }
-        });
+        tokio::spawn(events(guarded, config).for_each(move |event| {
+            readable(event).into_iter().for_each(|event| inner.lock().watched(event));
+            std::future::ready(())
+        }));
         // Fails only if the writer is dropped, and we hold it.
         _ = cache.store.wait_until_ready().await;
         cache
@@ -177,19 +220,25 @@ impl<K: Object> Cache<K> {
     }
 
     /// The way around the cache, for the rare read that must be current.
-    pub fn api(&self) -> &Api<K> {
-        &self.api
+    pub fn api(&self, namespace: Option<&str>) -> Api<K> {
+        namespace.map_or_else(|| self.api.clone(), |namespace| (self.narrow)(self.api.clone().into(), namespace))
     }
 
-    /// In a cache of a namespaced kind, looks in the namespace that it watches.
-    pub fn get(&self, name: &str) -> Option<Arc<K>> {
-        self.store.get(&self.key(name))
+    fn api_of(&self, object: &K) -> Api<K> {
+        self.api(object.meta().namespace.as_deref())
     }
 
-    pub(crate) fn key(&self, name: &str) -> ObjectRef<K> {
-        let mut key = ObjectRef::new(name);
-        key.namespace = self.api.namespace().map(str::to_owned);
-        key
+    /// By [`key`]. In a cache of one namespace, the name is enough.
+    pub fn get(&self, key: &str) -> Option<Arc<K>> {
+        self.store.get(&self.reference(key))
+    }
+
+    pub(crate) fn reference(&self, key: &str) -> ObjectRef<K> {
+        let (namespace, name) =
+            key.split_once('/').map_or((self.api.namespace(), key), |(namespace, name)| (Some(namespace), name));
+        let mut reference = ObjectRef::new(name);
+        reference.namespace = namespace.map(str::to_owned);
+        reference
     }
 
     pub fn all(&self) -> Vec<Arc<K>> {
@@ -208,20 +257,23 @@ impl<K: Object> Cache<K> {
     }
 
     async fn write(&self, request: impl Future<Output = kube::Result<K>>) -> kube::Result<K> {
+        let _slot = self.writes.acquire().await;
         let written = bounded(request).await?;
         self.inner.lock().wrote(written.clone());
         Ok(written)
     }
 
     pub async fn create(&self, object: &K) -> kube::Result<K> {
-        self.write(self.api.create(&PostParams::default(), object)).await
+        self.write(self.api_of(object).create(&PostParams::default(), object)).await
     }
 
     /// Deletes this very object, and not a later one of the same name. That it is gone already is no error.
     pub async fn delete(&self, object: &K) -> kube::Result<()> {
         let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
-        match bounded(self.api.delete(&object.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }))
-            .await
+        match bounded(
+            self.api_of(object).delete(&object.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }),
+        )
+        .await
         {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
             result => result.map(drop),
@@ -232,7 +284,7 @@ impl<K: Object> Cache<K> {
     pub async fn patch_metadata(&self, object: &K, mut metadata: serde_json::Value) -> kube::Result<K> {
         metadata["resourceVersion"] = json!(object.resource_version());
         let patch = Patch::Merge(json!({"metadata": metadata}));
-        self.write(self.api.patch(&object.name_any(), &PatchParams::default(), &patch)).await
+        self.write(self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &patch)).await
     }
 
     /// Adds or removes a finalizer. Returns whether it had to, in which case another reconcile follows.
@@ -254,11 +306,19 @@ impl<K: Object> Cache<K> {
             "metadata": {"resourceVersion": object.resource_version()},
             "status": status,
         }));
-        self.write(self.api.patch_status(&object.name_any(), &PatchParams::apply(manager).force(), &patch)).await
+        self.write(self.api_of(object).patch_status(&object.name_any(), &PatchParams::apply(manager).force(), &patch))
+            .await
     }
 }
 
-async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub(crate) fn api_in<K>(client: &Client, namespace: Option<&str>) -> Api<K>
+where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
+{
+    namespace.map_or_else(|| Api::all(client.clone()), |namespace| Api::namespaced(client.clone(), namespace))
+}
+
+pub(crate) async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     timeout(WRITE_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
 }
 

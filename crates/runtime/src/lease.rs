@@ -48,10 +48,12 @@ pub(crate) struct Claim {
 
 impl Claim {
     pub fn new(runtime: &Runtime) -> Self {
-        let suffix = runtime.scope.instance().map(|instance| format!("-{}", drover_api::naming::stem(instance)));
+        // Installations that share a namespace must not share a lease.
+        let parts = [runtime.scope.instance(), runtime.watched.as_deref()].into_iter().flatten();
         Self {
             api: Api::namespaced(runtime.client.clone(), &runtime.namespace),
-            name: runtime.program() + &suffix.unwrap_or_default(),
+            name: parts
+                .fold(runtime.program(), |name, part| format!("{name}-{}", part.to_lowercase().replace('_', "-"))),
             replica: runtime.replica.clone(),
             held: None,
             seen: None,

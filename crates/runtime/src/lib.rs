@@ -8,10 +8,13 @@
 
 mod admin;
 mod cache;
+mod egress;
 mod lease;
 pub mod metrics;
+mod namespaces;
 mod reconcile;
 mod scope;
+mod secrets;
 mod settings;
 
 use std::net::SocketAddr;
@@ -26,12 +29,15 @@ use tracing::info;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
-pub use crate::cache::{Cache, Object};
+pub use crate::cache::{Cache, Object, key, key_in};
+pub use crate::egress::Egress;
 pub use crate::lease::Term;
 use crate::metrics::Metrics;
+pub use crate::namespaces::{NamespaceFlags, Namespaces};
 pub use crate::reconcile::{Failure, Next, Reconciler, Reported};
 pub use crate::scope::Scope;
-pub use crate::settings::Settings;
+pub use crate::secrets::Secrets;
+pub use crate::settings::{Settings, time_setting};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RuntimeFlags {
@@ -63,6 +69,8 @@ pub struct Runtime {
     /// The controller's name, such as `eviction`.
     controller: &'static str,
     replica: String,
+    /// The only namespace that this installation looks after, if there is one.
+    watched: Option<String>,
     ready: Arc<AtomicBool>,
 }
 
@@ -88,7 +96,16 @@ impl Runtime {
         tokio::spawn(admin::serve(listener, metrics.clone(), ready.clone()));
 
         let replica = flags.replica.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        Ok(Self { client, namespace: flags.namespace, scope: flags.scope, metrics, controller, replica, ready })
+        Ok(Self {
+            client,
+            namespace: flags.namespace,
+            scope: flags.scope,
+            metrics,
+            controller,
+            replica,
+            watched: None,
+            ready,
+        })
     }
 
     /// Reports ready, waits to become the leader, and then runs `work`. Call it once the caches are full.

@@ -37,7 +37,7 @@ pub struct Metrics {
 impl Metrics {
     pub(crate) fn new(controller: &str, instance: Option<&str>) -> Self {
         let labels = [("controller", Some(controller)), ("controller_instance", instance)];
-let labels = labels.into_iter().filter_map(|(name, value)| Some((name.into(), value?.to_owned().into())));
+        let labels = labels.into_iter().filter_map(|(name, value)| Some((name.into(), value?.to_owned().into())));
         let registry = Mutex::new(Registry::with_prefix_and_labels("drover", labels));
         let metrics = Self { registry, reconciles: durations(), calls: durations(), leader: Gauge::default() };
         metrics.register("reconcile_duration_seconds", "Reconciles, by kind and result", &metrics.reconciles);

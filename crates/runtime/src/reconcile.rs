@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use drover_api::condition::{Condition, Finding, HasConditions};
-use futures::{FutureExt, Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
@@ -16,14 +16,18 @@ use kube::runtime::controller::{Action, Config};
 use kube::runtime::events::{Event, EventType, Recorder, Reporter};
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 use tracing::{debug, info, warn};
 
-use crate::{Cache, Object, Runtime};
+use crate::{Cache, Object, Runtime, key, key_in};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
+
+/// Each Event in flight is a connection, and a thousand hosts may become ready together.
+static EVENT_SLOTS: Semaphore = Semaphore::const_new(4);
 
 /// An object whose status has conditions.
 pub trait Reported:
@@ -74,6 +78,12 @@ pub trait Reconciler: Send + Sync {
     const ROUTINE: &[&str];
     /// How many objects may be reconciled at once. Zero is no limit.
     const CONCURRENCY: u16 = 0;
+    /// Whether routine reasons are Events too.
+    const ANNOUNCES_ROUTINE: bool = true;
+
+    fn report_failure(status: &mut <Self::Object as HasStatus>::Status, reason: &str, message: &str) {
+        status.conditions_mut().set(Self::HEADLINE, Finding::unknown(reason, message));
+    }
 
     /// Observes, decides, acts, and edits `status`. That is stored if it changed, after a failure too.
     fn reconcile(
@@ -84,15 +94,21 @@ pub trait Reconciler: Send + Sync {
 }
 
 impl Runtime {
-    /// Reconciles each object in `cache` whenever it changes or `wake` names it.
+    /// Reconciles each object in `cache` whenever it changes or `wake` gives its key.
     pub async fn reconcile<R: Reconciler>(
         &self,
         reconciler: &R,
         cache: &Cache<R::Object>,
         wake: impl Stream<Item = String>,
     ) {
-        let changed = cache.changes().map(|object| object.name_any());
-        let queue = futures::stream::select(changed, wake).map(|name| Ok::<_, Infallible>(cache.key(&name)));
+        let changed = cache.changes().map(|object| key(&*object));
+        let readmitted =
+            stream::iter(&cache.namespaces).flat_map(|namespaces| namespaces.changes()).flat_map(|namespace| {
+                stream::iter(cache.filter(|object| object.namespace().as_ref() == Some(&namespace)))
+                    .map(|object| key(&*object))
+            });
+        let queue = stream::select(stream::select(changed, readmitted), wake)
+            .map(|key| Ok::<_, Infallible>(cache.reference(&key)));
         let failures = Failures::default();
         applier(
             |object, _| self.pass(reconciler, cache, object, &failures).map(Ok::<_, Infallible>).boxed(),
@@ -104,7 +120,9 @@ impl Runtime {
         )
         .for_each(async |result| {
             if let Err(kube::runtime::controller::Error::ObjectNotFound(gone)) = result {
-                failures.forget(&gone.name);
+                failures.forget(
+                    &gone.namespace.map_or_else(|| gone.name.clone(), |namespace| key_in(&namespace, &gone.name)),
+                );
             }
         })
         .await;
@@ -117,12 +135,15 @@ impl Runtime {
         object: Arc<R::Object>,
         failures: &Failures,
     ) -> Action {
-        let (start, kind, name) = (Instant::now(), <R::Object as kube::Resource>::kind(&()), object.name_any());
+        if cache.namespaces.as_ref().zip(object.namespace()).is_some_and(|(all, own)| !all.manages(&own)) {
+            return Action::await_change();
+        }
+        let (start, kind, name) = (Instant::now(), <R::Object as kube::Resource>::kind(&()), key(&*object));
         let mut status = object.status().cloned().unwrap_or_default();
         let mut outcome =
             reconciler.reconcile(&object, &mut status).await.map_err(|error| (error.reason(), error.to_string()));
         if let Err((Some(reason), message)) = &outcome {
-            status.conditions_mut().set(R::HEADLINE, Finding::unknown(*reason, message));
+            R::report_failure(&mut status, reason, message);
         }
         if let Err(error) = self.report::<R>(cache, &object, status).await {
             outcome = outcome.and(Err((error.reason(), format!("cannot write the status: {error}"))));
@@ -167,8 +188,12 @@ impl Runtime {
         let is_news = |headline: &&Condition| Some(headline.reason.as_str()) != before.conditions().reason(R::HEADLINE);
         if let Some(Condition { reason, message, .. }) = status.conditions().get(R::HEADLINE).filter(is_news).cloned() {
             let reference = kube::Resource::object_ref(object, &());
-            info!(kind = reference.kind, name = reference.name, reason, "{message}");
-            let type_ = if R::ROUTINE.contains(&reason.as_str()) { EventType::Normal } else { EventType::Warning };
+            info!(kind = reference.kind, name = key(object), reason, "{message}");
+            let type_ = match R::ROUTINE.contains(&reason.as_str()) {
+                true if R::ANNOUNCES_ROUTINE => EventType::Normal,
+                true => return Ok(()),
+                false => EventType::Warning,
+            };
             self.publish(
                 Event { type_, reason, note: Some(message), action: "Reconcile".into(), secondary: None },
                 reference,
@@ -178,13 +203,14 @@ impl Runtime {
     }
 
     /// Records an Event in the background. Losing one never fails a reconcile.
-    pub(crate) fn publish(&self, mut event: Event, about: ObjectReference) {
+    pub fn publish(&self, mut event: Event, about: ObjectReference) {
         if let Some(note) = &mut event.note {
             note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
         }
         let reporter = Reporter { controller: self.program(), instance: Some(self.replica.clone()) };
         let recorder = Recorder::new(self.client.clone(), reporter);
         tokio::spawn(async move {
+            let _slot = EVENT_SLOTS.acquire().await;
             if let Err(error) = recorder.publish(&event, &about).await {
                 warn!(%error, "cannot record an Event");
             }

@@ -12,7 +12,7 @@ pub struct Scope {
     /// Handle only objects whose label `controller-instance` has this value. If unset, only those without the label.
     #[arg(long, env = "CONTROLLER_INSTANCE")]
     controller_instance: Option<String>,
-    /// The prefix of the label `controller-instance`.
+    /// The prefix of the keys `controller-instance`, `exclude` and `config-enabled`.
     #[arg(long, default_value = "c5c3.io")]
     label_domain: String,
 }
@@ -22,8 +22,12 @@ impl Scope {
         self.controller_instance.as_deref().filter(|instance| !instance.is_empty())
     }
 
+    pub(crate) fn qualified(&self, key: &str) -> String {
+        format!("{}/{key}", self.label_domain)
+    }
+
     fn label(&self) -> String {
-        format!("{}/controller-instance", self.label_domain)
+        self.qualified("controller-instance")
     }
 
     /// A label selector for our objects.

@@ -72,3 +72,7 @@ metadata: {name: {{ $name }}{{ with $namespace }}, namespace: {{ . }}{{ end }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
 subjects: [{kind: ServiceAccount, name: drover-{{ $component }}, namespace: {{ $root.Release.Namespace }}}]
 {{- end }}
+
+{{- define "drover.keystoneKinds" -}}
+applicationcredentials, domains, endpoints, groups, projects, regions, roleassignments, roles, services, users
+{{- end }}

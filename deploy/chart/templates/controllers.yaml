@@ -4,6 +4,7 @@
 {{- $component := printf "%s-controller" $name }}
 {{- $this := list $ $component }}
 {{- $isAuthority := eq $name "hypervisor" }}
+{{- $enrols := eq $name "eviction" }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -47,7 +48,9 @@ spec:
             - --ovs-namespace={{ $values.ovsNamespace | default $.Release.Namespace }}
             - --ca-secret={{ $.Values.enrolment.caSecret }}
             - --certificate-lifetime={{ $.Values.enrolment.certificateLifetime }}
-            {{- else }}
+            {{- else if $values.watchNamespace }}
+            - --watch-namespace={{ $values.watchNamespace }}
+            {{- else if $enrols }}
             {{- include (ternary "drover.enrolArgs" "drover.fileArgs" (empty $.Values.enrolment.clientSecret)) $ | nindent 12 }}
             {{- end }}
             {{- range $values.extraArgs }}
@@ -65,7 +68,7 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: admin}, timeoutSeconds: 5, periodSeconds: 2}
           resources: {{ toJson $values.resources }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-      {{- if not $isAuthority }}
+      {{- if $enrols }}
           volumeMounts: [{name: identity, mountPath: /run/drover-token, readOnly: true}]
       volumes:
         - name: identity

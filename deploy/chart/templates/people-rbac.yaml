@@ -1,6 +1,12 @@
 {{- define "drover.rules.view" -}}
 - {apiGroups: [kvm.c5c3.io], resources: [hypervisors, evictions, migrations], verbs: [get, list, watch]}
 - {apiGroups: [ovs.c5c3.io], resources: [ovsnodes], verbs: [get, list, watch]}
+- {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], verbs: [get, list, watch]}
+{{- end }}
+
+{{- define "drover.rules.tenant" -}}
+{{- $verbs := "verbs: [get, list, watch, create, update, patch, delete]" -}}
+- {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], {{ $verbs }}}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -17,11 +23,12 @@ metadata:
 rules:
   {{- include "drover.rules.view" . | nindent 2 }}
   - {apiGroups: [kvm.c5c3.io], resources: [hypervisors, evictions, migrations], verbs: [create, update, patch, delete]}
+  {{- include "drover.rules.tenant" . | nindent 2 }}
 ---
-# For a RoleBinding in a tenant's namespace. It collects the roles that carry this label, and never reaches a host.
+# For a RoleBinding in a tenant's namespace. Nothing in it reaches a host.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ include "drover.clusterName" (list . "tenant") }}
-aggregationRule:
-  clusterRoleSelectors: [{matchLabels: {c5c3.io/aggregate-to-tenant: "true"}}]
+rules:
+  {{- include "drover.rules.tenant" . | nindent 2 }}

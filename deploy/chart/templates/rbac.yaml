@@ -24,8 +24,10 @@
 - {apiGroups: [kvm.c5c3.io], resources: [evictions/status, migrations/status], verbs: [patch]}
 {{- end }}
 
-{{- define "drover.rules.eviction.namespace" }}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [drover-eviction-config], verbs: [list, watch]}
+{{- define "drover.rules.keystone.watched" }}
+- {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], verbs: [get, list, watch, patch]}
+- {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . | replace "," "/status," }}/status], verbs: [patch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
 {{- end }}
 
 {{- range $name, $_ := .Values.controllers }}
@@ -33,15 +35,28 @@
 {{- if $values.enabled }}
 {{- $component := printf "%s-controller" $name }}
 {{- $events := "\n- {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}" }}
+{{- $leaseName := list "drover" $component $.Values.instance $values.watchNamespace | compact | join "-" | lower | replace "_" "-" }}
 {{- $lease := print "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}"
-  "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [" (include "drover.clusterName" (list $ $component)) "]}" }}
+  "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [" $leaseName "]}" }}
+{{- $settings := print "\n- {apiGroups: [\"\"], resources: [configmaps], resourceNames: [drover-" $name "-config], verbs: [list, watch]}" }}
+{{- if not (hasKey $values "settings") }}{{ $settings = "" }}{{ end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "drover.metadata" (list $ $component) | nindent 2 }}
+{{- if hasKey $values "watchNamespace" }}
+{{- $watched := print (include (printf "drover.rules.%s.watched" $name) $) $settings $events }}
+{{- if not $values.watchNamespace }}
+{{- $watched = print $watched "\n- {apiGroups: [\"\"], resources: [namespaces], verbs: [list, watch]}" }}
+{{- end }}
+{{ include "drover.grant" (list $ $component $values.watchNamespace $watched (print $component "-objects")) }}
+{{ include "drover.grant" (list $ $component $.Release.Namespace (print $lease $settings $events) $component) }}
+{{- else }}
 {{ include "drover.grant" (list $ $component "" (print (include (printf "drover.rules.%s.cluster" $name) $) $events) $component) }}
-{{ include "drover.grant" (list $ $component $.Release.Namespace (print (include (printf "drover.rules.%s.namespace" $name) $) $lease) $component) }}
+{{- $own := ternary (include "drover.rules.hypervisor.namespace" $) "" (eq $name "hypervisor") }}
+{{ include "drover.grant" (list $ $component $.Release.Namespace (print $own $lease $settings) $component) }}
+{{- end }}
 {{- if eq $name "hypervisor" }}
 {{ include "drover.grant" (list $ $component ($values.ovsNamespace | default $.Release.Namespace) (include "drover.rules.ovs" $) "ovs-nodes") }}
 {{- end }}

@@ -2,4 +2,5 @@
 #![cfg(test)]
 
 mod hypervisors;
+mod keystone;
 mod pods;

@@ -25,7 +25,9 @@ fn drain_despite(disturb: impl FnOnce(&Lab)) {
 }
 
 fn agent_on(host: &str) -> String {
-    sh!("{KUBECTL} get pods -l app.kubernetes.io/component=agent --field-selector spec.nodeName={host} -o jsonpath={{..metadata.name}}")
+    sh!(
+        "{KUBECTL} get pods -l app.kubernetes.io/component=agent --field-selector spec.nodeName={host} -o jsonpath={{..metadata.name}}"
+    )
 }
 
 #[test]
@@ -36,7 +38,10 @@ fn a_standby_finishes_the_drain_of_a_leader_that_was_killed() {
         let field = |path: &str| sh!("{KUBECTL} get pod {killed} -o jsonpath={{{path}}}");
         let (host, container) = (field(".spec.nodeName"), field(".status.containerStatuses[0].containerID"));
         // Deleted too, or it would restart under its name and take the lease straight back.
-        sh!("lab on {host} ctr --namespace k8s.io task kill --signal SIGSTOP {}", container.replace("containerd://", ""));
+        sh!(
+            "lab on {host} ctr --namespace k8s.io task kill --signal SIGSTOP {}",
+            container.replace("containerd://", "")
+        );
         sh!("{KUBECTL} delete pod {killed} --force");
         until("another leader", || leader() != killed);
     });
@@ -60,13 +65,16 @@ fn a_token_enrols_its_own_host_and_is_useless_elsewhere() {
     let bound = format!("--bound-object-kind Pod --bound-object-name {pod}");
     let token = |flags: &str| sh!("{KUBECTL} create token drover-agent {flags}");
     sh!("{KUBECTL} get configmap drover-ca -o 'jsonpath={{.data.ca\\.crt}}' >$DROVER_LAB/drover-ca.crt");
-    let as_hv2 = sh!("openssl req -new -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout /dev/null -subj /CN=hv2 \
+    let as_hv2 =
+        sh!("openssl req -new -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout /dev/null -subj /CN=hv2 \
                       -addext subjectAltName=DNS:hv2,DNS:client.drover.internal");
     let enrol = |token: &str| {
         let request = json!({"token": token, "signingRequest": as_hv2});
-        attempt!("lab on hv1 grpcurl -cacert $DROVER_LAB/drover-ca.crt -servername enrolment.drover.internal \
+        attempt!(
+            "lab on hv1 grpcurl -cacert $DROVER_LAB/drover-ca.crt -servername enrolment.drover.internal \
                   -import-path $PWD/proto -proto drover/v1/enrolment.proto -d '{request}' 10.96.0.77:16511 \
-                  drover.v1.EnrolmentService/Enrol | jq -r .certificate | openssl x509 -noout -ext subjectAltName")
+                  drover.v1.EnrolmentService/Enrol | jq -r .certificate | openssl x509 -noout -ext subjectAltName"
+        )
     };
 
     let ours = token(&format!("--audience drover {bound}"));
@@ -84,7 +92,8 @@ fn certificates_renew_without_a_restart() {
     sh!("{UPGRADE} --set enrolment.certificateLifetime=20s");
     until("the old registrars are gone", || !sh!("{KUBECTL} get pods").contains("Terminating"));
     sh!("rm $DROVER_LAB/hv1/var/lib/drover/identity.json; {KUBECTL} delete pod {}", agent_on("hv1"));
-    let serial = || attempt!("openssl s_client -connect hv1:16510 </dev/null | openssl x509 -noout -serial || true").stdout;
+    let serial =
+        || attempt!("openssl s_client -connect hv1:16510 </dev/null | openssl x509 -noout -serial || true").stdout;
     let mut seen = std::collections::BTreeSet::new();
     becomes(&4, || {
         seen.extend(Some(serial()).filter(|serial| !serial.is_empty()));

@@ -66,7 +66,7 @@ fn inspect(domain: Domain) -> Result<Guest, virt::error::Error> {
         autostart: domain.get_autostart()?,
         footprint: Some(definition.footprint.clone()),
         nova: definition.nova,
-        policy: definition.policy.clone(),
+        policy: definition.policy.clone().map(Box::new),
         revision: BuildHasherDefault::<DefaultHasher>::new().hash_one(&definition),
     };
     Ok(Guest { domain, instance, definition, in_post_copy })

@@ -128,7 +128,7 @@ impl Moves {
             staging::refresh_pool(connection, &path);
         }
         self.arrivals.remove(id)?;
-ffi::announce_change(&expected.id);
+        ffi::announce_change(&expected.id);
         self.host.state.update(|state| _ = state.reservations.remove(id));
         info!(id, guest = expected.name, ?outcome, "settled an arrival");
         Ok(())

@@ -140,6 +140,7 @@ impl Moves {
             }
             // Until `undo` is set, nothing here has been touched, and so nothing here may be removed.
             _ if leaving.undo.is_none() => true,
+            Outcome::Moved if leaving.departure.frozen => state != Some(InstanceState::Running),
             Outcome::Moved => !matches!(state, Some(InstanceState::Running | InstanceState::Paused)),
             Outcome::Stayed => guest.as_ref().is_some_and(|guest| !guest.in_post_copy),
             _ => state.is_none(),
@@ -182,8 +183,8 @@ impl Moves {
         }
         let users = Users::read(connection, &self.host.storage)?;
         for path in leaving.reservation.files.iter().map(|file| Path::new(&file.path)) {
-            if let Some(user) = users.other_than("", path) {
-                warn!(path = %path.display(), user, "leaving a copied file in place, because a guest uses it");
+            if let Some(user) = users.other_than("", path).or(users.unreadable.as_ref()) {
+                warn!(path = %path.display(), user, "leaving a copied file in place, because a guest may use it");
             } else {
                 self.host.storage.set_aside(&leaving.departure.id, path)?;
                 staging::refresh_pool(connection, path);
@@ -204,6 +205,9 @@ fn restore(guest: &Guest, leaving: &Leaving, undo: Undo) -> Result<()> {
         }
         // libvirt leaves it frozen if it restarted without learning whether the destination had taken over.
         (InstanceState::Running, InstanceState::InTransit) if is_ours => _ = guest.domain.resume()?,
+        (InstanceState::Running, InstanceState::Paused) if is_ours && leaving.departure.frozen => {
+            _ = guest.domain.resume()?
+        }
         (_, InstanceState::Running | InstanceState::Paused) if is_ours => {
             _ = guest.domain.migrate_set_max_speed(undo.max_speed, 0)?;
         }

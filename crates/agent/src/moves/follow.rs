@@ -5,10 +5,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use drover_rpc::TRICKLE;
 use drover_rpc::v1::{Departure, JobStats, Tuning};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
+use virt::connect::Connect;
 
 use super::Moves;
 use super::transfer::{self, Transfer};
@@ -17,6 +19,8 @@ use crate::libvirt::{Connection, ffi, guest, job};
 
 /// The scheduler hands the link from one move to the next on these figures.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A controller that is still there holds the move again at once. Without one, it would crawl for hours.
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
 /// The final statistics come in an event, on another connection.
 const COMPLETION_WAIT: Duration = Duration::from_secs(1);
 
@@ -31,13 +35,19 @@ impl Moves {
             let (this, id) = (self.clone(), id.clone());
             tokio::spawn(async move {
                 let connection = this.host.libvirt.connect().await?;
-                let remember = move |undo| {
-                    this.rewrite(&id, |leaving| {
-                        leaving.undo = Some(undo);
-                        Ok(())
+                let run = tokio::task::spawn_blocking(move || {
+                    let remember = |undo| {
+                        this.rewrite(&id, |leaving| {
+                            leaving.undo = Some(undo);
+                            Ok(())
+                        })
+                    };
+                    transfer.run(&connection, remember).inspect_err(|_| {
+                        _ = this
+                            .freeze_if_in_doubt(&connection, &id)
+                            .inspect_err(|error| warn!(id, %error, "cannot pause a guest"));
                     })
-                };
-                let run = tokio::task::spawn_blocking(move || transfer.run(&connection, remember));
+                });
                 run.await.unwrap_or(Err(crate::error::Error::Unavailable("the agent is stopping")))
             })
         });
@@ -51,13 +61,42 @@ impl Moves {
         }
     }
 
+    /// If only the destination's last answer was lost, libvirt resumes the guest here while it runs there too.
+    fn freeze_if_in_doubt(&self, connection: &Connect, id: &str) -> Result<()> {
+        let departure = self.departure(id);
+        if departure.stats.is_some_and(|stats| stats.iteration > 1 && stats.memory_remaining == 0)
+            && let Some(domain) = guest::lookup(connection, &departure.instance_id)?
+        {
+            // Before the journal, because each moment in which both run can damage a shared disk.
+            domain.suspend()?;
+            self.host
+                .state
+                .update(|state| _ = state.departures.entry(id.into()).and_modify(|known| known.frozen = true));
+            self.rewrite(id, |leaving| {
+                leaving.departure.frozen = true;
+                Ok(())
+            })?;
+            warn!(id, guest = departure.instance_name, "paused until the destination says whether it has the guest");
+        }
+        Ok(())
+    }
+
     /// Returns once the call has returned and libvirt says that it has no job, with the call's error if it had one.
     /// The call alone proves nothing: it also fails when our connection does, while the job carries on.
     pub(super) async fn follow(&self, id: &str, mut call: Option<JoinHandle<Result<()>>>) -> Option<String> {
         let (mut connection, mut applied, mut error) = (None, None, None);
         let mut changes = self.host.state.subscribe();
-        let mut polled = Instant::now();
+        let (mut polled, mut last_free) = (Instant::now(), Instant::now());
         loop {
+            if self.departure(id).tuning.is_none_or(|tuning| tuning.bandwidth_mib != TRICKLE) {
+                last_free = Instant::now();
+            } else if last_free.elapsed() > LONGEST_HOLD {
+                self.host.state.update(|state| {
+                    let tuning = state.departures.get_mut(id).and_then(|departure| departure.tuning.as_mut());
+                    tuning.into_iter().for_each(|tuning| tuning.bandwidth_mib = 0);
+                });
+                last_free = Instant::now();
+            }
             let departure = self.departure(id);
             let orders = (departure.tuning, departure.abort.is_some());
             let is_untouched =

@@ -110,6 +110,10 @@ impl Transfer {
         } else if !parameters.migrate_disks.is_empty() {
             flags |= sys::VIR_MIGRATE_NON_SHARED_DISK;
         }
+        // Otherwise a guest that writes faster than the link carries would never finish its copy.
+        if !parameters.migrate_disks.is_empty() {
+            flags |= sys::VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES;
+        }
         if let Ok(step @ 1..) = i32::try_from(self.options.throttle_step_percent) {
             flags |= sys::VIR_MIGRATE_AUTO_CONVERGE;
             (parameters.auto_converge_initial, parameters.auto_converge_increment) = (Some(step), Some(step));

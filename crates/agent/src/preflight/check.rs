@@ -35,7 +35,8 @@ pub struct Checker<'a> {
     preflight: &'a Preflight,
     connection: &'a Connect,
     platforms: HashMap<Platform, Option<Blocker>>,
-    dependencies: HashMap<Dependency, Option<Blocker>>,
+    /// With the machine type, on which firmware depends.
+    dependencies: HashMap<(Dependency, String), Option<Blocker>>,
 }
 
 enum Placement {
@@ -67,11 +68,14 @@ impl<'a> Checker<'a> {
         verdict.blockers.extend(self.platforms[platform].clone());
 
         for dependency in &needs.dependencies {
-            if !self.dependencies.contains_key(dependency) {
-                let answer = self.dependency(dependency).unwrap_or_else(|error| Some(unverified("Unverified", &error)));
-                self.dependencies.insert(dependency.clone(), answer);
+            let question = (dependency.clone(), platform.machine.clone());
+            if !self.dependencies.contains_key(&question) {
+                let answer = self
+                    .dependency(dependency, platform)
+                    .unwrap_or_else(|error| Some(unverified("Unverified", &error)));
+                self.dependencies.insert(question.clone(), answer);
             }
-            verdict.blockers.extend(self.dependencies[dependency].clone());
+            verdict.blockers.extend(self.dependencies[&question].clone());
         }
 
         for file in &needs.files {
@@ -128,9 +132,10 @@ impl<'a> Checker<'a> {
         Ok(missing("CPU", &platform.host_cpus, &cpus).or_else(|| missing("NUMA node", &platform.host_nodes, &nodes)))
     }
 
-    fn dependency(&self, dependency: &Dependency) -> Result<Option<Blocker>> {
+    fn dependency(&self, dependency: &Dependency, platform: &Platform) -> Result<Option<Blocker>> {
         let (connection, name) = (self.connection, c_safe(&dependency.name)?);
-        let offered = || connection.get_domain_capabilities(None, None, None, None, 0);
+        let (arch, machine) = (c_safe(&platform.arch)?, c_safe(&platform.machine)?);
+        let offered = || connection.get_domain_capabilities(None, Some(arch), Some(machine), None, 0);
         let (present, reason, what) = match dependency.kind() {
             DependencyKind::OvsBridge => {
                 let fault = self.preflight.state.read(|state| state.switch.clone()).unwrap_or_default().fault(name);
@@ -193,6 +198,9 @@ impl<'a> Checker<'a> {
                 } else {
                     blocked("FileDiffers", "has other contents there")
                 }
+            }
+            _ if file.proof.is_empty() => {
+                blocked("SharingUnproved", &format!("may be shared, but {}", file.uncopyable))
             }
             _ if exists => blocked("FileExists", "exists there but is not the same file, and is never overwritten"),
             _ if !file.uncopyable.is_empty() => {

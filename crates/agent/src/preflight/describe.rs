@@ -171,6 +171,7 @@ impl Describer<'_> {
                 Some(format!("it is over {} MiB", MAX_CARRIED_BYTES >> 20))
             }
             _ if used.uncopyable.is_some() => used.uncopyable.map(str::to_owned),
+            _ if used.role == FileRole::ReadOnly => None,
             _ => self.users()?.other_than(&guest.instance.name, &real).map(|other| format!("{other} uses it too")),
         };
         file.uncopyable = obstacle.unwrap_or_default();
@@ -200,7 +201,7 @@ pub fn host_model(capabilities: &Document) -> String {
 fn own_blockers(guest: &Guest) -> Result<Vec<Blocker>> {
     let (domain, instance) = (&guest.domain, &guest.instance);
     let has_tpm = guest.definition.dependencies.iter().any(|need| need.kind() == DependencyKind::Tpm);
-    let policy_error = instance.policy.as_ref().map_or("", |policy| &policy.error);
+    let policy_error = instance.policy.as_deref().map_or("", |policy| &policy.error);
     let has_snapshots = found(domain.list_all_snapshots(0))?.is_some_and(|all| !all.is_empty());
     let findings = [
         (instance.nova, "OwnedByNova", "Nova owns it, and moving it behind Nova's back would corrupt Nova's records"),

@@ -60,24 +60,32 @@ pub fn next_definition(guest: &guest::Guest) -> Result<Option<Definition>> {
 }
 
 /// Which guests use each file on this host.
-pub struct Users(HashMap<PathBuf, HashSet<String>>);
+pub struct Users {
+    by_file: HashMap<PathBuf, HashSet<String>>,
+    /// A guest whose backing chain could not be followed, and so may end in any file.
+    pub unreadable: Option<String>,
+}
 
 impl Users {
     pub fn read(connection: &Connect, storage: &Storage) -> Result<Self> {
-        let mut users = HashMap::<_, HashSet<_>>::new();
+        let (mut by_file, mut unreadable) = (HashMap::<_, HashSet<_>>::new(), None);
         for guest in guest::read_all(connection, &[])? {
             let next = next_definition(&guest).unwrap_or_default();
             for used in guest.definition.paths.iter().chain(next.iter().flat_map(|next| &next.paths)) {
-                for layer in expand(connection, storage, used).unwrap_or_else(|_| vec![used.clone()]) {
+                let layers = expand(connection, storage, used).unwrap_or_else(|_| {
+                    unreadable = Some(guest.instance.name.clone());
+                    vec![used.clone()]
+                });
+                for layer in layers {
                     let path = Path::new(&layer.path).canonicalize().unwrap_or_else(|_| layer.path.into());
-                    users.entry(path).or_default().insert(guest.instance.name.clone());
+                    by_file.entry(path).or_default().insert(guest.instance.name.clone());
                 }
             }
         }
-        Ok(Self(users))
+        Ok(Self { by_file, unreadable })
     }
 
     pub fn other_than(&self, guest: &str, path: &Path) -> Option<&String> {
-        self.0.get(&path.canonicalize().ok()?)?.iter().filter(|user| *user != guest).min()
+        self.by_file.get(&path.canonicalize().ok()?)?.iter().filter(|user| *user != guest).min()
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_api::kvm::eviction::{EVICTING, reason};
-use drover_api::kvm::migration::{EVICTION_ANNOTATION, ORIGIN_ANNOTATION};
+use drover_api::kvm::migration::{EVICTION_ANNOTATION, ORIGIN_ANNOTATION, Operation, SUCCEEDED};
 use drover_api::kvm::{Eviction, EvictionStatus, Migration, MigrationSpec};
 use drover_api::naming;
 use drover_fleet::placement::{Destination, Traveller};
@@ -34,6 +34,8 @@ use crate::pacer::{Airspace, is_in_flight};
 const FINALIZER: &str = "kvm.c5c3.io/eviction";
 /// Most obstacles go away without an event that we would see: a bridge is added, a snapshot deleted.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// A guest that is starting has done so by then.
+const TRANSIT_PATIENCE: Duration = Duration::from_mins(1);
 
 pub async fn run(context: &Context) {
     // Room and free slots anywhere matter to every drain that is not over, but progress only to its own.
@@ -120,7 +122,12 @@ impl Evictions<'_> {
 
         let planning = context.planning.lock().await;
         let history = History::of(context, view);
-        let plan = plan(context, view, &history, &preflight);
+        let mut plan = plan(context, view, &history, &preflight);
+        let patience = if eviction.spec.dry_run { Duration::ZERO } else { TRANSIT_PATIENCE };
+        let in_transit = view.instances.iter().filter(|guest| history.standing(guest) == Standing::InTransit);
+        plan.blocked.extend(preflight.overdue(in_transit.collect(), patience).map(|guest| {
+            (guest, Blocker::new("InTransit", "it is starting, arriving, or frozen by a move that someone else began"))
+        }));
         if eviction.spec.dry_run {
             drop(planning);
             report::dry_run(
@@ -181,7 +188,7 @@ impl Evictions<'_> {
 
         let create = async |index: &usize| {
             let (guest, to) = &plan.waiting[*index];
-            context.sources.set_disk_bytes(&view.name, &guest.id, to.disk_bytes);
+            context.sources.admit(&view.name, guest, to.disk_bytes);
             let mut migration = Migration::new(
                 "",
                 MigrationSpec { instance: Some(guest.id.clone()), destination: Some(to.host.clone()) },
@@ -224,7 +231,11 @@ impl Evictions<'_> {
             context.evictions.filter(|other| other.drains(host)).iter().map(|other| other.name_any()).collect();
         others.sort();
         let is_ours = |migration: &Migration| {
-            migration.is_active() && migration.eviction().is_some() && migration.origin() == Some(host)
+            // One that is over but for a silent host may wait for ever, and need not keep this host closed.
+            let reason = migration.status.as_ref().and_then(|status| status.conditions.reason(SUCCEEDED));
+            let is_stranded =
+                migration.operation() == Operation::Finishing && reason != Some(crate::migration::IN_PROGRESS);
+            migration.is_active() && !is_stranded && migration.eviction().is_some() && migration.origin() == Some(host)
         };
         let aborting = if others.is_empty() { context.migrations.filter(is_ours).len() } else { 0 };
         // Two passes, so that whoever watches the object sees its last status before it goes.
@@ -245,7 +256,7 @@ fn plan<'a>(context: &Context, view: &'a HostView, history: &History, preflight:
             }
             Standing::Blocked(blocker) => plan.blocked.push((guest, blocker)),
             Standing::Ready if preflight.covers(guest) => ready.push(guest),
-            Standing::Ready | Standing::Deferred => {}
+            Standing::Ready | Standing::Deferred | Standing::InTransit => {}
         }
     }
     let travellers: Vec<_> =
@@ -271,8 +282,9 @@ fn predict(context: &Context, host: &str, plan: &Plan) -> Vec<schedule::simulate
         Job {
             cost: Cost { dirty_rate: cost.dirty_rate.or(Some(0)), ..cost },
             destination: &to.host,
-            rules: settings.rules().with(guest.policy.as_ref()),
+            rules: settings.rules().with(guest.policy.as_deref()),
         }
     });
-    simulate(&jobs.collect::<Vec<_>>(), &context.sources.link(host).unwrap_or_default(), &settings.limits())
+    let link = schedule::Link { is_measured: true, ..context.sources.link(host).unwrap_or_default() };
+    simulate(&jobs.collect::<Vec<_>>(), &link, &settings.limits())
 }

@@ -30,11 +30,21 @@ pub struct Preflight {
     taken: Option<(Instant, Duration)>,
     /// The only host to consider, for a move that names one.
     only: Option<String>,
+    /// Since when each guest that cannot be surveyed has been in that state.
+    held_since: HashMap<String, Instant>,
 }
 
 impl Preflight {
     pub fn to(only: Option<String>) -> Self {
         Self { only, ..Self::default() }
+    }
+
+    /// Those of the `held` guests that have been so for `patience`, without a break.
+    pub fn overdue<'a>(&mut self, held: Vec<&'a Instance>, patience: Duration) -> impl Iterator<Item = &'a Instance> {
+        self.held_since.retain(|id, _| held.iter().any(|guest| guest.id == *id));
+        held.into_iter().filter(move |guest| {
+            self.held_since.entry(guest.id.clone()).or_insert_with(Instant::now).elapsed() >= patience
+        })
     }
 
     /// Whether the guest was surveyed as it is now.

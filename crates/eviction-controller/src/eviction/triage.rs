@@ -23,6 +23,8 @@ pub enum Standing {
     Moving(Option<String>),
     /// Will be ready soon without anybody's help.
     Deferred,
+    /// Held by libvirt for something that is not ours.
+    InTransit,
     Blocked(Blocker),
 }
 
@@ -105,14 +107,14 @@ impl<'a> History<'a> {
         if departures.any(|departure| !departure.ended || !departure.destination.is_empty()) {
             return Standing::Moving(None);
         }
-        if guest.policy.as_ref().is_some_and(|policy| policy.manual_only) {
+        if guest.policy.as_deref().is_some_and(|policy| policy.manual_only) {
             return Standing::Blocked(Blocker::new(
                 "ManualOnly",
                 "its policy forbids automatic moves; move it with kubectl drover migrate",
             ));
         }
         if guest.state() == InstanceState::InTransit {
-            return Standing::Deferred;
+            return Standing::InTransit;
         }
         self.after_failures(guest)
     }

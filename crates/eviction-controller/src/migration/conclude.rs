@@ -70,13 +70,21 @@ impl Move {
     }
 
     /// Call it only once the source has no job for the move.
-    pub async fn conclude(&self, context: &Context) -> Result<Conclusion, AgentError> {
+    pub async fn conclude(&self, context: &Context, departure: Option<&Departure>) -> Result<Conclusion, AgentError> {
         let (source, destination) =
             tokio::try_join!(self.look(context, &self.origin), self.look(context, &self.destination))?;
-        let conclusion = self.judge(source, destination);
+        let is_frozen =
+            departure.is_some_and(|departure| departure.frozen) && source == Sighting::Present(InstanceState::Paused);
+        let source = if is_frozen { Sighting::Present(InstanceState::InTransit) } else { source };
+        let conclusion = match self.judge(source, destination) {
+            Conclusion::Settled(Outcome::Gone) if departure.is_some_and(|departure| departure.completed) => {
+                Conclusion::Settled(Outcome::GoneAfterArriving)
+            }
+            conclusion => conclusion,
+        };
         if let Conclusion::Settled(outcome) = conclusion {
             // The host that keeps the guest confirms that first. Only then does the other give up its copy.
-            let hosts = if outcome == Outcome::Moved {
+            let hosts = if matches!(outcome, Outcome::Moved | Outcome::GoneAfterArriving) {
                 [&self.destination, &self.origin]
             } else {
                 [&self.origin, &self.destination]

@@ -60,6 +60,8 @@ impl Reconciler for Migrations<'_> {
 
     const HEADLINE: &'static str = SUCCEEDED;
     const ROUTINE: &'static [&'static str] = &[IN_PROGRESS, "Completed", CANCELLED];
+    /// The object is itself the record of an event.
+    const ANNOUNCES_ROUTINE: bool = false;
 
     async fn reconcile(&self, migration: &Migration, status: &mut MigrationStatus) -> Result<Next> {
         let (context, operation) = (self.0, migration.operation());
@@ -136,7 +138,7 @@ impl Migrations<'_> {
             };
 
             let settings = context.settings.current();
-            let rules = settings.rules().with(reservation.instance.as_ref().and_then(|guest| guest.policy.as_ref()));
+            let rules = settings.rules().with(reservation.instance.as_ref().and_then(|guest| guest.policy.as_deref()));
             let copies_disks = reservation.files.iter().any(|file| file.role() == drover_rpc::v1::FileRole::Disk);
             let airspace = Airspace::of(context, context.fleet.live_view(&this.origin)?);
             let paced = airspace.paced(context).find(|(id, ..)| *id == this.id && !copies_disks);
@@ -195,11 +197,14 @@ impl Migrations<'_> {
                 (Some(Operation::Running), Some(Time(Timestamp::now())), None);
             return Ok(Next::OnChange);
         }
-        let conclusion =
-            if status.started.is_some() { this.conclude(self.0).await? } else { this.abandon(self.0).await? };
+        let conclusion = if status.started.is_some() {
+            this.conclude(self.0, departure.as_ref()).await?
+        } else {
+            this.abandon(self.0).await?
+        };
         let result = match conclusion {
             Conclusion::Settled(Outcome::Moved) => Ok(()),
-            Conclusion::Settled(Outcome::Gone) => {
+            Conclusion::Settled(Outcome::Gone | Outcome::GoneAfterArriving) => {
                 Err(Blocker::new("GuestRemoved", "the guest is on neither host; it was stopped or deleted"))
             }
             Conclusion::Settled(_) => Err(failure(status)),

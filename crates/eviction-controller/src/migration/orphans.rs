@@ -61,14 +61,15 @@ fn find(context: &Context) -> HashMap<String, Move> {
 }
 
 async fn clean_up(context: &Context, orphan: &Move) -> Result<(), AgentError> {
-    if orphan.departure(context).await?.is_some_and(|departure| !departure.ended) {
+    let departure = orphan.departure(context).await?;
+    if departure.as_ref().is_some_and(|departure| !departure.ended) {
         return context
             .fleet
             .agent(&orphan.origin)?
             .abort(&orphan.id, CANCELLED, "its Migration no longer exists")
             .await;
     }
-    let conclusion = orphan.conclude(context).await?;
+    let conclusion = orphan.conclude(context, departure.as_ref()).await?;
     info!(id = orphan.id, guest = orphan.instance_id, ?conclusion, "looked at an orphaned move");
     Ok(())
 }

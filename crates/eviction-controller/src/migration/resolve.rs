@@ -71,7 +71,7 @@ async fn choose(context: &Context, migration: &Migration, status: &mut Migration
     preflight.refresh(context, &view, &[&guest]).await?;
     let placed = preflight.place(context, &view.name, &[Traveller { instance: &guest, failed_at: Vec::new() }]).pop();
     let destination = placed.unwrap_or_else(|| Err(Blocker::default())).map_err(Setback::Final)?;
-    context.sources.set_disk_bytes(&view.name, &guest.id, destination.disk_bytes);
+    context.sources.admit(&view.name, &guest, destination.disk_bytes);
     Ok(destination.host)
 }
 

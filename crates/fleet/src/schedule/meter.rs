@@ -17,12 +17,14 @@ pub struct Link {
     pub streams: usize,
     /// From admitting a move to its first byte.
     pub setup_seconds: f64,
+    /// False until a move has been seen.
+    pub is_measured: bool,
 }
 
 impl Default for Link {
     /// What is assumed until a move has been seen: 10 Gbit/s.
     fn default() -> Self {
-        Self { rate: 1.25e9, streams: 2, setup_seconds: 0.8 }
+        Self { rate: 1.25e9, streams: 2, setup_seconds: 0.8, is_measured: false }
     }
 }
 
@@ -91,7 +93,12 @@ impl Meter {
             self.by_streams.iter().filter_map(|(streams, rate)| Some((*streams, rate.median()?))).collect();
         let saturated = rates.windows(2).find(|pair| pair[1].1 < pair[0].1 * WORTHWHILE_GAIN).map(|pair| pair[0].0);
         let streams = saturated.unwrap_or_else(|| rates.last().map_or(1, |(widest, _)| *widest) + 1);
-        Some(Link { rate, streams, setup_seconds: self.setup.median().unwrap_or(Link::default().setup_seconds) })
+        Some(Link {
+            rate,
+            streams,
+            setup_seconds: self.setup.median().unwrap_or(Link::default().setup_seconds),
+            is_measured: true,
+        })
     }
 }
 

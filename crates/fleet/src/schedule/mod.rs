@@ -10,18 +10,24 @@ pub mod simulate;
 
 use std::collections::HashMap;
 
+use drover_rpc::TRICKLE;
 use drover_rpc::v1::{Departure, JobStats};
 
 pub use self::meter::{Link, Meter};
 
-/// The bandwidth of a move that waits for its turn, in MiB/s. Zero would mean no limit.
-pub const TRICKLE: u64 = 1;
 /// Moves share the link while together they dirty less than this part of it.
 const CHEAP_TO_SHARE: f64 = 0.1;
 /// Until a guest's dirty rate is known, it is taken to be this part of the link.
 const ASSUMED_DIRTY: f64 = 0.5;
 /// Keeps the estimate finite for a guest that only throttling will move.
 const LEAST_HEADWAY: f64 = 0.05;
+
+/// An order takes about this long to reach QEMU and take effect.
+const HAND_OVER_SECONDS: f64 = 0.3;
+/// A guest that loses little by waiting starts this many set-up times early, so that a slow set-up leaves no gap.
+const EARLY_START: f64 = 2.0;
+/// A move that needs more passes than this is not one that can be left to look after itself.
+const BRIEF_PASSES: u64 = 3;
 
 /// What moving a guest is expected to take. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -129,14 +135,20 @@ pub fn admit<'a>(
     traffic: &mut Traffic<'a>,
 ) -> Vec<usize> {
     let link = &link.capped(limits.bandwidth_mib);
+    // On a link that turns out slow, a crowd of first moves would all set up together and then wait for each other.
+    let most = if link.is_measured { limits.per_source } else { limits.per_source.min(link.streams) };
+    let longest_lead = link.setup_seconds * EARLY_START;
+    if flights.len() >= most || (flights.len() >= link.streams && backlog_seconds(flights, link) > longest_lead) {
+        return Vec::new();
+    }
     let mut flights = flights.to_vec();
     let mut queue: Vec<_> =
         waiting.iter().map(|(cost, to)| (Flight { cost: *cost, departure: None }, *to)).enumerate().collect();
-    queue.sort_by(|(_, (a, _)), (_, (b, _))| a.seconds_left(link).total_cmp(&b.seconds_left(link)));
+    queue.sort_by_cached_key(|(_, (next, _))| (next.seconds_left(link) * 1e6) as u64);
 
     let mut admitted = Vec::new();
     for (index, (next, destination)) in queue {
-        if flights.len() >= limits.per_source || traffic.total >= limits.per_fleet {
+        if flights.len() >= most || traffic.total >= limits.per_fleet {
             break;
         }
         let together = || flights.iter().chain([&next]);
@@ -145,7 +157,8 @@ pub fn admit<'a>(
             !flights.is_empty()
                 && (together().any(Flight::has_disks_to_copy) || flights.len() as u64 >= cap / (2 * TRICKLE))
         });
-        let is_due = backlog_seconds(&flights, link) <= link.setup_seconds;
+        let waits_cheaply = is_cheap_to_share([&next].into_iter(), link) || link.is_faster_than_setup(&[next]);
+        let is_due = backlog_seconds(&flights, link) <= if waits_cheaply { longest_lead } else { link.setup_seconds };
         let fills_link = flights.len() < link.streams && is_cheap_to_share(together(), link);
         if !breaks_cap
             && (is_due || fills_link)
@@ -170,13 +183,16 @@ pub fn pace(flights: &[Flight], link: &Link, limits: &Limits) -> Vec<u64> {
         rank(a).cmp(&rank(b)).then(a.seconds_left(link).total_cmp(&b.seconds_left(link)))
     });
 
-    let all_brief = backlog_seconds(flights, link) <= link.setup_seconds && link.is_faster_than_setup(flights);
+    let all_brief = link.is_faster_than_setup(flights);
     let mut running: Vec<usize> = Vec::new();
     for index in order {
         let in_memory = || running.iter().map(|index| &flights[*index]).filter(|flight| !flight.has_disks_to_copy());
         let may_share =
-            in_memory().count() < link.streams.max(2) && is_cheap_to_share(in_memory().chain([&flights[index]]), link);
-        if all_brief || may_share || in_memory().count() == 0 || flights[index].has_disks_to_copy() {
+            in_memory().count() < link.streams && is_cheap_to_share(in_memory().chain([&flights[index]]), link);
+        // A busy guest keeps the link to its last byte, because sharing would stretch its pause.
+        let is_next = in_memory().map(|flight| flight.seconds_left(link)).sum::<f64>() < HAND_OVER_SECONDS
+            && is_cheap_to_share(in_memory(), link);
+        if all_brief || may_share || is_next || flights[index].has_disks_to_copy() {
             running.push(index);
         }
     }
@@ -200,6 +216,9 @@ impl Link {
 
     /// Whether each of these moves is sent in less time than it takes to set up, so that taking turns gains nothing.
     fn is_faster_than_setup(&self, flights: &[Flight]) -> bool {
-        flights.iter().all(|flight| flight.cost.memory as f64 <= self.rate * self.setup_seconds)
+        let is_brief = |flight: &Flight| {
+            flight.cost.memory as f64 <= self.rate * self.setup_seconds && flight.stats().iteration <= BRIEF_PASSES
+        };
+        flights.iter().filter(|flight| !flight.is_sent()).all(is_brief)
     }
 }

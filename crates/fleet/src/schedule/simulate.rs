@@ -7,7 +7,7 @@ use super::{Cost, Flight, Limits, Link, Traffic, admit, pace};
 
 const SHORTEST_STEP: f64 = 0.05;
 /// Longer drains are simulated in longer steps, so that a prediction takes about the same time at any size.
-const STEPS_PER_MOVE: f64 = 40.0;
+const STEPS_PER_MOVE: f64 = 20.0;
 /// From a move's last byte until libvirt has finished with it.
 const FINISH_SECONDS: f64 = 0.3;
 
@@ -53,19 +53,16 @@ fn simulate_with(
     let rate = link.capped(limits.bandwidth_mib).rate;
     let mut runs = vec![Run::default(); jobs.len()];
     let (mut waiting, mut models, mut now): (Vec<_>, Vec<Model>, _) = ((0..jobs.len()).collect(), Vec::new(), 0.0);
+    let mut queue: Vec<_> = jobs.iter().map(|job| (job.cost, job.destination)).collect();
     while !(waiting.is_empty() && models.is_empty()) {
-        let queue =
-            |waiting: &[usize]| waiting.iter().map(|job| (jobs[*job].cost, jobs[*job].destination)).collect::<Vec<_>>();
         let mut traffic = Traffic::default();
         for model in &models {
             traffic.add(jobs[model.job].destination);
         }
-        let admitted: Vec<_> = admit(&flights(&models, jobs), &queue(&waiting), link, limits, &mut traffic)
-            .iter()
-            .map(|index| waiting[*index])
-            .collect();
-        waiting.retain(|job| !admitted.contains(job));
-        for job in admitted {
+        let mut admitted = admit(&flights(&models, jobs), &queue, link, limits, &mut traffic);
+        admitted.sort_unstable();
+        for index in admitted.into_iter().rev() {
+            let (job, _) = (waiting.remove(index), queue.remove(index));
             runs[job].start = now;
             models.push(Model::new(job, &jobs[job], link));
         }
@@ -73,7 +70,7 @@ fn simulate_with(
             model.obey(jobs[model.job].rules.order(&model.departure, bandwidth));
         }
         let destinations = models.iter().map(|model| jobs[model.job].destination);
-        inspect(&flights(&models, jobs).into_iter().zip(destinations).collect::<Vec<_>>(), &queue(&waiting));
+        inspect(&flights(&models, jobs).into_iter().zip(destinations).collect::<Vec<_>>(), &queue);
 
         let smallest =
             models.iter().map(|model| jobs[model.job].cost).map(|cost| cost.memory + cost.disk).min().unwrap_or(0);
@@ -211,7 +208,7 @@ mod tests {
     }
 
     fn link(mib: u64) -> Link {
-        Link { rate: (mib * MIB) as f64, streams: 1, setup_seconds: 0.8 }
+        Link { rate: (mib * MIB) as f64, streams: 1, setup_seconds: 0.8, is_measured: true }
     }
 
     fn total(runs: &[Run]) -> f64 {

@@ -44,7 +44,8 @@ impl Scenario {
             "mixed" => ([(32, 1), (32, 1), (64, 16)].repeat(4), Some(256)),
             _ => {
                 let seed = name.strip_prefix("random-").and_then(|seed| seed.parse().ok());
-                let mut random = StdRng::seed_from_u64(seed.expect("a scenario is quiet, capped, mixed or random-SEED"));
+                let mut random =
+                    StdRng::seed_from_u64(seed.expect("a scenario is quiet, capped, mixed or random-SEED"));
                 let mut shape = || (random.random_range(8..=80), *[0, 1, 1, 2, 4, 12, 24].choose(&mut random).unwrap());
                 ((0..8).map(|_| shape()).collect(), Some(random.random_range(384..=768)))
             }
@@ -64,10 +65,16 @@ impl Scenario {
     fn replay(&self, lab: &Lab, policy: Policy) -> Run {
         // So that it lists only this run's moves.
         restart(&["hv1/agent"]);
-        let moves = self.guests.iter().zip(["hv2", "hv3"].into_iter().cycle()).map(|(guest, to)| (&*guest.name, "hv1", to));
+        let moves =
+            self.guests.iter().zip(["hv2", "hv3"].into_iter().cycle()).map(|(guest, to)| (&*guest.name, "hv1", to));
         let (sent, start) = (sent_mib(), Instant::now());
         let seconds = if policy.replay(moves.collect()) { start.elapsed().as_secs_f64() } else { f64::INFINITY };
-        let run = Run { seconds, sent_mib: sent_mib() - sent, moves: peers::pauses_and_throttling(), predicted_seconds: None };
+        let run = Run {
+            seconds,
+            sent_mib: sent_mib() - sent,
+            moves: peers::pauses_and_throttling(),
+            predicted_seconds: None,
+        };
         self.rewind(lab);
         run
     }
@@ -82,7 +89,10 @@ impl Scenario {
         let (sent, start) = (sent_mib(), Instant::now());
         lab.apply(&eviction("hv1"));
         let is_empty = |eviction: Option<&Eviction>| eviction.and_then(Eviction::state) == Some(reason::SUCCEEDED);
-        tokio::time::timeout(CUT_OFF, await_condition(Api::all(client.clone()), "hv1", is_empty)).await.unwrap().unwrap();
+        tokio::time::timeout(CUT_OFF, await_condition(Api::all(client.clone()), "hv1", is_empty))
+            .await
+            .unwrap()
+            .unwrap();
         let (seconds, sent_mib) = (start.elapsed().as_secs_f64(), sent_mib() - sent);
         assert!(lab.domains("hv1").is_empty());
 
@@ -115,17 +125,22 @@ fn sent_mib() -> f64 {
 pub async fn run(choices: &[String]) -> Vec<Row> {
     let client = Client::try_default().await.unwrap();
     let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
-    let is_chosen = |name: &str| std::env::var("POLICIES").map_or(true, |only| only.split('|').any(|part| name.ends_with(part)));
+    let is_chosen =
+        |name: &str| std::env::var("POLICIES").map_or(true, |only| only.split('|').any(|part| name.ends_with(part)));
     let names = if choices.is_empty() { SCENARIOS.into() } else { Vec::from_iter(choices.iter().map(String::as_str)) };
     let mut rows = Vec::new();
     for name in names {
         let (lab, scenario) = (Lab::clean(), Scenario::named(name));
         scenario.guests.chunks(4).for_each(|guests| boot_all("hv1", guests));
-        sh!("for name in {}; do lab kill $name; done; lab on hv1 tc qdisc add dev eth0 root pfifo", CONTROLLERS.join(" "));
+        sh!(
+            "for name in {}; do lab kill $name; done; lab on hv1 tc qdisc add dev eth0 root pfifo",
+            CONTROLLERS.join(" ")
+        );
         scenario.mbit.inspect(|mbit| lab.cap_link("hv1", *mbit));
 
         let mut ours = Vec::new();
-        let mut theirs: Vec<_> = POLICIES.into_iter().filter(|policy| is_chosen(policy.name)).map(|policy| (policy, Vec::new())).collect();
+        let mut theirs: Vec<_> =
+            POLICIES.into_iter().filter(|policy| is_chosen(policy.name)).map(|policy| (policy, Vec::new())).collect();
         for _ in 0..rounds {
             ours.push(scenario.drain(&lab, &client).await);
             eprintln!("{name}: Drover took {:.2} s", ours[ours.len() - 1].seconds);

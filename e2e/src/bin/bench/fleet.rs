@@ -23,9 +23,11 @@ use crate::simulated::{self, CROWD, DOMAIN};
 const PLANS: usize = 5;
 
 pub async fn run() -> Vec<Row> {
-    sh!("cd $DROVER_LAB/pki; openssl req -x509 -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=simulated \
+    sh!(
+        "cd $DROVER_LAB/pki; openssl req -x509 -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=simulated \
          -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext 'subjectAltName=DNS:*.{DOMAIN}' \
-         -keyout simulated.key -out simulated.crt");
+         -keyout simulated.key -out simulated.crt"
+    );
     simulated::serve();
     let client = Client::try_default().await.unwrap();
     vec![grow(&client, 0, 100).await, grow(&client, 100, 1000).await]
@@ -33,7 +35,10 @@ pub async fn run() -> Vec<Row> {
 
 /// Adds Nodes, and times the controllers from a start with no Hypervisors.
 async fn grow(client: &Client, from: u32, hosts: u32) -> Row {
-    sh!("for name in {}; do lab kill $name; done; kubectl delete --raw /apis/kvm.c5c3.io/v1/hypervisors", CONTROLLERS.join(" "));
+    sh!(
+        "for name in {}; do lab kill $name; done; kubectl delete --raw /apis/kvm.c5c3.io/v1/hypervisors",
+        CONTROLLERS.join(" ")
+    );
     let nodes = Api::<Node>::all(client.clone());
     let add = async |host| {
         let metadata = json!({"name": format!("h{host}.{DOMAIN}"), "labels": {HYPERVISOR_LABEL: ""}});
@@ -45,7 +50,8 @@ async fn grow(client: &Client, from: u32, hosts: u32) -> Row {
 
     let (writes, start) = (api_writes(), Instant::now());
     sh!("for name in {}; do lab start $name; done", CONTROLLERS.join(" "));
-    let mut changes = pin!(watcher(Api::<Hypervisor>::all(client.clone()), watcher::Config::default()).applied_objects());
+    let mut changes =
+        pin!(watcher(Api::<Hypervisor>::all(client.clone()), watcher::Config::default()).applied_objects());
     let mut ready = HashSet::new();
     while ready.len() < hosts as usize {
         let host = changes.try_next().await.unwrap().unwrap();

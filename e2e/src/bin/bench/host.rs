@@ -40,8 +40,13 @@ pub async fn run() -> Vec<Row> {
     rows.extend(reaction("libvirt", Api::all(client.clone()), commands, guests).await);
 
     let vsctl = "ovs-vsctl --db unix:$DROVER_LAB/hv1/run/openvswitch/db.sock --no-wait";
-    let commands = [format!("{vsctl} add-port br-phy p -- set Interface p type=patch options:peer=q"), format!("{vsctl} del-port p")];
-    let ports = |node: &OvsNode| node.status.iter().flat_map(|status| &status.bridges).map(|bridge| bridge.ports as usize).sum();
+    let commands = [
+        format!("{vsctl} add-port br-phy p -- set Interface p type=patch options:peer=q"),
+        format!("{vsctl} del-port p"),
+    ];
+    let ports = |node: &OvsNode| {
+        node.status.iter().flat_map(|status| &status.bridges).map(|bridge| bridge.ports as usize).sum()
+    };
     rows.extend(reaction("OVSDB", Api::namespaced(client, "drover-system"), [&commands[0], &commands[1]], ports).await);
     rows.extend(crowded_agent(&lab).await);
     rows
@@ -61,13 +66,19 @@ where
         while next().await != wanted {}
         samples.push(start.elapsed().as_secs_f64() * 1000.0);
     }
-    [50, 99].map(|percent| row(format!("ms from a change in {source} to the status, p{percent}"), percentile(samples.clone(), percent)))
+    [50, 99].map(|percent| {
+        row(format!("ms from a change in {source} to the status, p{percent}"), percentile(samples.clone(), percent))
+    })
 }
 
 async fn crowded_agent(lab: &Lab) -> Vec<Row> {
     let mut node = String::from("<node>");
     for number in 0..DOMAINS {
-        write!(node, "<domain type='test'><name>d{number}</name><memory>4096</memory><os><type>hvm</type></os></domain>").unwrap();
+        write!(
+            node,
+            "<domain type='test'><name>d{number}</name><memory>4096</memory><os><type>hvm</type></os></domain>"
+        )
+        .unwrap();
     }
     std::fs::write(lab.folder.join("node.xml"), node + "</node>").unwrap();
     sh!("lab kill hv3/agent");
@@ -81,7 +92,10 @@ async fn crowded_agent(lab: &Lab) -> Vec<Row> {
     let mut lap = Some(start);
     let mut timed = |what: &str, count: usize| {
         assert_eq!(count, DOMAINS);
-        row(format!("{DOMAINS} domains: ms for {what}"), lap.replace(Instant::now()).unwrap().elapsed().as_secs_f64() * 1000.0)
+        row(
+            format!("{DOMAINS} domains: ms for {what}"),
+            lap.replace(Instant::now()).unwrap().elapsed().as_secs_f64() * 1000.0,
+        )
     };
     let mut rows = vec![timed("the agent to start", DOMAINS)];
     let listed = agent.list_instances(ListInstancesRequest::default()).await.unwrap().into_inner().instances;

@@ -6,6 +6,7 @@
 mod drain;
 mod fleet;
 mod host;
+mod keystone;
 mod measure;
 mod peers;
 mod simulated;
@@ -24,7 +25,8 @@ async fn main() {
         "drain" => drain::run(choices).await,
         "fleet" => fleet::run().await,
         "host" => host::run().await,
-        _ => panic!("there is no benchmark {name}; there are drain, fleet and host"),
+        "keystone" => keystone::run().await,
+        _ => panic!("there is no benchmark {name}; there are drain, fleet, host and keystone"),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

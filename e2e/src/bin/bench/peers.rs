@@ -37,7 +37,9 @@ impl Policy {
                 let outcome = attempt!("timeout --signal INT {seconds_left} {migrate}");
                 assert!(matches!(outcome.code, 0 | 124), "{outcome:?}");
                 if let Some(poll) = self.poll {
-                    thread::sleep(poll.mul_f64(began.elapsed().div_duration_f64(poll).ceil()).saturating_sub(began.elapsed()));
+                    thread::sleep(
+                        poll.mul_f64(began.elapsed().div_duration_f64(poll).ceil()).saturating_sub(began.elapsed()),
+                    );
                 }
                 outcome.code == 0
             })

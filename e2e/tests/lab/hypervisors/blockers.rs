@@ -37,7 +37,8 @@ fn each_kind_of_obstacle_is_named() {
     };
     let image = |name: &str| disk(&format!("/var/lib/libvirt/images/{name}"), "qcow2");
     let nova = "<metadata><n:instance xmlns:n='http://openstack.org/xmlns/libvirt/nova/1.1'/></metadata>";
-    let pci = "<hostdev mode='subsystem' type='pci'><source><address bus='9' slot='9' function='0'/></source></hostdev>";
+    let pci =
+        "<hostdev mode='subsystem' type='pci'><source><address bus='9' slot='9' function='0'/></source></hostdev>";
     let rbd = format!(
         "<disk type='network'><auth username='a'><secret type='ceph' uuid='{SECRET}'/></auth>
          <source protocol='rbd' name='a/b'><host name='hub'/></source><target dev='vdb'/></disk>"
@@ -72,14 +73,17 @@ fn each_kind_of_obstacle_is_named() {
     let drained = attempt!("kubectl drover drain hv1");
     drained.fails_with("hv2, hv3: there is no bridge or link only-here");
     assert_eq!(drained.code, 1);
-    let mut wanted: BTreeMap<_, _> = cases.iter().map(|(guest, reason)| (guest.name.clone(), (*reason).into())).collect();
+    let mut wanted: BTreeMap<_, _> =
+        cases.iter().map(|(guest, reason)| (guest.name.clone(), (*reason).into())).collect();
     assert_eq!(blockers(&lab), wanted);
     assert_eq!(lab.domains("hv1").len(), cases.len());
     assert_eq!(lab.condition("eviction/drain-hv1", "PreflightChecksSucceeded")["status"], "False");
     assert_unharmed(&free);
 
     // The drain notices by itself when an obstacle has gone.
-    sh!("virsh -c hv2 undefine clash; virsh -c hv3 undefine clash; virsh -c hv1 start saved; kubectl drover migrate manual");
+    sh!(
+        "virsh -c hv2 undefine clash; virsh -c hv3 undefine clash; virsh -c hv1 start saved; kubectl drover migrate manual"
+    );
     wanted.retain(|name, _| !["clash", "saved", "manual"].contains(&name.as_str()));
     becomes(&wanted.len(), || lab.domains("hv1").len());
     becomes(&wanted, || blockers(&lab));

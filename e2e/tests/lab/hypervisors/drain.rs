@@ -24,8 +24,12 @@ fn every_guest_leaves_as_it_was() {
     assert!(!lab.domains("hv2").is_empty() && !lab.domains("hv3").is_empty(), "the guests are spread");
 
     let eviction = lab.get("eviction/drain-hv1");
-    let types = ["Evicting", "PreflightChecksSucceeded", "MigratingInstance", "HypervisorDisabled", "HypervisorReEnabled"];
-    assert_eq!(types.map(|type_| condition(&eviction, type_)["status"].clone()), ["False", "True", "False", "True", "False"]);
+    let types =
+        ["Evicting", "PreflightChecksSucceeded", "MigratingInstance", "HypervisorDisabled", "HypervisorReEnabled"];
+    assert_eq!(
+        types.map(|type_| condition(&eviction, type_)["status"].clone()),
+        ["False", "True", "False", "True", "False"]
+    );
     assert_eq!(eviction["status"]["outstandingRamMb"], 0);
     lab.await_reason("hypervisor/hv1", "Ready", "Evicted");
 

@@ -101,7 +101,8 @@ fn round(fault: Fault, random: &mut StdRng) {
     for guest in &guests {
         assert_eq!(guest.info("Persistent"), "yes", "{}", guest.name);
     }
-    let copies = sh!("cd $DROVER_LAB; find hv?/var/lib/libvirt/images -maxdepth 1 -type f -printf '%f\\n' | sort | uniq -d");
+    let copies =
+        sh!("cd $DROVER_LAB; find hv?/var/lib/libvirt/images -maxdepth 1 -type f -printf '%f\\n' | sort | uniq -d");
     assert_eq!(copies, "", "a local disk is in two places");
 }
 
@@ -124,4 +125,21 @@ fn delete(lab: &Lab, guest: &Guest) -> bool {
     attempt!("virsh -c hv1 'destroy {name}; undefine {name}'");
     lab.await_reason("eviction/hv1", "Evicting", "Succeeded");
     guest.hosts().is_empty()
+}
+
+#[test]
+fn a_lost_last_answer_leaves_one_copy() {
+    let lab = Lab::clean();
+    let guest = Guest::new("twin").sized(16, 1);
+    guest.boot("hv1");
+    lab.cap_link("hv1", 8);
+    sh!("kubectl drover migrate twin --to hv2 &>/dev/null &");
+    lab.await_transfer("hv1");
+    // Only libvirt's answers are lost. The destination still hears that it should start the guest.
+    sh!("lab on hv2 ip rule add sport 16514 blackhole");
+    lab.uncap_link("hv1");
+    becomes(&["hv2"], || guest.hosts());
+    sh!("lab on hv2 ip rule delete sport 16514 blackhole");
+    assert_eq!(guest.info("State"), "running");
+    lab.await_settled();
 }

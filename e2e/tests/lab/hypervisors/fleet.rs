@@ -22,7 +22,8 @@ fn no_guest_moves_to_a_host_that_is_draining() {
 #[test]
 fn a_group_stays_apart() {
     let lab = Lab::clean();
-    let guests: Vec<_> = Guest::several(3).into_iter().map(|guest| guest.with_policy("antiAffinityGroup='db'")).collect();
+    let guests: Vec<_> =
+        Guest::several(3).into_iter().map(|guest| guest.with_policy("antiAffinityGroup='db'")).collect();
     boot_all("hv1", &guests);
     attempt!("kubectl drover drain hv1").fails_with("AntiAffinity");
     assert_eq!(["hv1", "hv2", "hv3"].map(|host| lab.domains(host).len()), [1, 1, 1]);

@@ -15,7 +15,9 @@ fn the_commands_in_the_manual_work() {
     guest.boot("hv1");
     let examples = "sed -n '/^```sh/,/^```$/{/^```/!p}' docs/debugging.md";
     let printed = sh!("{examples} >$DROVER_LAB/examples; lab on hv1 env --chdir $DROVER_LAB/pki bash -e ../examples");
-    for expected in ["drover.v1.AgentService", "rpc Reserve", "\"SERVING\"", "br-int", "libvirtVersion", &guest.info("UUID")] {
+    for expected in
+        ["drover.v1.AgentService", "rpc Reserve", "\"SERVING\"", "br-int", "libvirtVersion", &guest.info("UUID")]
+    {
         assert!(printed.contains(expected), "{expected} is not in:\n{printed}");
     }
     assert_eq!(sh!("stat -c '%U %a' $DROVER_LAB/hv1/run/drover/agent.sock"), "root 600");
@@ -24,10 +26,13 @@ fn the_commands_in_the_manual_work() {
 #[test]
 fn only_a_controllers_certificate_is_let_in() {
     let _lab = Lab::clean();
-    let call = "-import-path proto -proto drover/v1/agent.proto -connect-timeout 2 hv1:16510 drover.v1.AgentService/GetHost";
+    let call =
+        "-import-path proto -proto drover/v1/agent.proto -connect-timeout 2 hv1:16510 drover.v1.AgentService/GetHost";
     assert!(sh!("{} {call}", as_holder_of("client")).contains("libvirtVersion"));
     attempt!("{} {call}", as_holder_of("hv2")).fails_with("PermissionDenied");
-    for stranger in [TO_HV1, "-plaintext", &format!("{TO_HV1} -cert $DROVER_LAB/hv2/libvirt.crt -key $DROVER_LAB/hv2/libvirt.key")] {
+    for stranger in
+        [TO_HV1, "-plaintext", &format!("{TO_HV1} -cert $DROVER_LAB/hv2/libvirt.crt -key $DROVER_LAB/hv2/libvirt.key")]
+    {
         let outcome = attempt!("grpcurl {stranger} {call}");
         assert!(outcome.code != 0 && outcome.stdout.is_empty(), "{outcome:?}");
     }

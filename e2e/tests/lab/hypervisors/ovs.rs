@@ -14,7 +14,9 @@ fn await_agreement(lab: &Lab) {
     let bridge = |name: &str| {
         let count = |script: String| on_hv1(&script).parse::<u32>().unwrap();
         let ports = count(format!("ovs-vsctl list-ports {name} | wc -l")) + 1;
-        let flows = count(format!("ovs-ofctl -O OpenFlow10,OpenFlow13,OpenFlow15 dump-aggregate {name} | sed 's/.*flow_count=//'"));
+        let flows = count(format!(
+            "ovs-ofctl -O OpenFlow10,OpenFlow13,OpenFlow15 dump-aggregate {name} | sed 's/.*flow_count=//'"
+        ));
         json!({"name": name, "ports": ports, "flows": flows, "status": "Active"})
     };
     becomes(&None, || {
@@ -29,15 +31,20 @@ fn ports_and_flows_are_counted_through_a_restart_of_ovsdb() {
     await_agreement(&lab);
     let status = &lab.get(NODE)["status"];
     assert_eq!(status["ovsVersion"], on_hv1("ovs-appctl version | sed -n '1s/.* //p'"));
-    assert_eq!(status["ovnController"]["chassisId"], on_hv1("ovs-vsctl get Open_vSwitch . external_ids:system-id | tr -d '\"'"));
+    assert_eq!(
+        status["ovnController"]["chassisId"],
+        on_hv1("ovs-vsctl get Open_vSwitch . external_ids:system-id | tr -d '\"'")
+    );
     assert_eq!(status["dpdkEnabled"], false);
 
-    on_hv1(r#"ovs-vsctl set Open_vSwitch . external_ids:note='"a \"}{\" \\ b"'
+    on_hv1(
+        r#"ovs-vsctl set Open_vSwitch . external_ids:note='"a \"}{\" \\ b"'
         for version in 10 13 15; do
             ovs-vsctl add-br br$version -- set Bridge br$version datapath_type=netdev protocols=OpenFlow$version
             seq $version | sed 's/.*/priority=&,actions=drop/' | ovs-ofctl -O OpenFlow$version add-flows br$version -
         done
-        ovs-vsctl $(seq 2000 | sed 's/.*/-- add-port br13 p& -- set Interface p& type=patch options:peer=none/')"#);
+        ovs-vsctl $(seq 2000 | sed 's/.*/-- add-port br13 p& -- set Interface p& type=patch options:peer=none/')"#,
+    );
     await_agreement(&lab);
 
     sh!("lab kill hv1/ovsdb");

@@ -36,8 +36,10 @@ fn a_shared_folder_is_told_from_one_that_only_looks_like_it() {
 fn local_disks_arrive_whole_and_the_old_ones_are_set_aside() {
     let lab = Lab::clean();
     let images = lab.image("hv1", "").display().to_string();
-    sh!("cd {images}; head -c 12M /dev/urandom >base; head -c 3M /dev/urandom >'a <&> b'; head -c 1M /dev/urandom >seed
-         cp base $DROVER_LAB/hv2/var/lib/libvirt/images; cp base $DROVER_LAB/hv3/var/lib/libvirt/images");
+    sh!(
+        "cd {images}; head -c 12M /dev/urandom >base; head -c 3M /dev/urandom >'a <&> b'; head -c 1M /dev/urandom >seed
+         cp base $DROVER_LAB/hv2/var/lib/libvirt/images; cp base $DROVER_LAB/hv3/var/lib/libvirt/images"
+    );
     sh!("lab on hv1 bash -ec 'cd /var/lib/libvirt/images
          qemu-img create -f qcow2 -b $PWD/base -F raw overlay; qemu-io -c \"write -P 7 1M 2M\" overlay
          qemu-img create -f qcow2 cold 1G; qemu-io -c \"write -P 9 500M 1M\" cold'");
@@ -51,7 +53,8 @@ fn local_disks_arrive_whole_and_the_old_ones_are_set_aside() {
     sh!("kubectl drover drain hv1");
     assert_eq!((stopped.info("State").as_str(), stopped.uptime()), ("shut off", 0));
     assert_eq!(sh!("ls {images}"), "base");
-    for (guest, name) in [(&running[0], "overlay"), (&running[0], "a <&> b"), (&running[0], "seed"), (&stopped, "cold")] {
+    for (guest, name) in [(&running[0], "overlay"), (&running[0], "a <&> b"), (&running[0], "seed"), (&stopped, "cold")]
+    {
         let (host, path) = (guest.host(), format!("'/var/lib/libvirt/images/{name}'"));
         sh!("lab on {host} qemu-img compare -U {path} {images}/.drover/set-aside-*/'{name}'");
     }
@@ -73,7 +76,8 @@ fn nvram_and_tpm_state_travel_with_the_guest() {
         Guest::new(name).with("OS", format!("{loader}{nvram}")).with("RAM", "64").with("START", "no")
     };
     let (live, cold) = (firmware("live"), firmware("cold"));
-    let tpm = [Guest::new("tpm").with("DEVICES", "<tpm model='tpm-tis'><backend type='emulator' version='2.0'/></tpm>")];
+    let tpm =
+        [Guest::new("tpm").with("DEVICES", "<tpm model='tpm-tis'><backend type='emulator' version='2.0'/></tpm>")];
     boot_all("hv1", &[live.clone(), cold.clone(), tpm[0].clone()]);
     sh!("virsh -c hv1 'start cold --paused; destroy cold; start live --paused'");
     sh!("printf ours | dd of={} bs=1 seek=100000 conv=notrunc", lab.image("hv1", "cold.fd").display());
@@ -82,7 +86,8 @@ fn nvram_and_tpm_state_travel_with_the_guest() {
 
     sh!("kubectl drover drain hv1");
     assert!([&live, &cold].map(|guest| variables(guest.host(), guest)) == before);
-    let has_state = |host: &&str| lab.folder.join(host).join("var/lib/libvirt/swtpm").join(tpm[0].info("UUID")).exists();
+    let has_state =
+        |host: &&str| lab.folder.join(host).join("var/lib/libvirt/swtpm").join(tpm[0].info("UUID")).exists();
     assert_eq!(HOSTS.into_iter().filter(has_state).collect::<Vec<_>>(), [tpm[0].host()]);
     assert_unharmed(&tpm);
 }

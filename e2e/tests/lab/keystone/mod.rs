@@ -1,0 +1,5 @@
+mod credentials;
+mod failures;
+mod lifecycle;
+mod ownership;
+mod scoping;
