@@ -1,7 +1,8 @@
 # For `promtool test rules`. Each alert is quiet at the first time and fires at the second.
 rule_files: [../chart/files/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_leader{controller="eviction", pod="a"}', values: 1x4 0x10}
       - {series: 'drover_leader{controller="eviction", pod="b"}', values: 0x15}
       - {series: 'drover_leader{controller="hypervisor"}', values: 1x15}
@@ -12,7 +13,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, controller: eviction}
             exp_annotations: {summary: "No replica of the eviction controller holds the lease, so nothing acts."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_leader', values: 1x2 stale}
     alert_rule_test:
       - {eval_time: 2m, alertname: DroverIsAbsent}
@@ -21,7 +23,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "No Drover controller is being scraped."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_hypervisor_state{hypervisor="hv1", state="AgentUnreachable"}', values: 1x10}
       - {series: 'drover_hypervisor_state{hypervisor="hv2", state="Evicted"}', values: 1x10}
     alert_rule_test:
@@ -31,7 +34,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, hypervisor: hv1, state: AgentUnreachable}
             exp_annotations: {summary: "hv1 is AgentUnreachable; see kubectl drover status hv1."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_eviction_blocked_instances{hypervisor="hv1"}', values: 2x12}
       - {series: 'drover_eviction_blocked_instances{hypervisor="hv2"}', values: 0x12}
     alert_rule_test:
@@ -41,7 +45,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, hypervisor: hv1}
             exp_annotations: {summary: "2 guests cannot leave hv1; see kubectl drover status hv1."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_migration_active{migration="a", state="NeedsAttention"}', values: 1x10}
       - {series: 'drover_migration_active{migration="b", state="InProgress"}', values: 1x10}
     alert_rule_test:
@@ -51,7 +56,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, migration: a, state: NeedsAttention}
             exp_annotations: {summary: "Migration a is NeedsAttention, and its guest may be frozen."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_migrations_total{result="failed"}', values: 0x30 1x5 4x5}
       - {series: 'drover_migrations_total{result="completed"}', values: 0+9x42}
     alert_rule_test:
@@ -61,7 +67,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Several moves have failed in half an hour; see kubectl get migrations -o wide."}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'drover_reconcile_duration_seconds_count{kind="Eviction", result="KubernetesError"}', values: 0+4x20}
       - {series: 'drover_reconcile_duration_seconds_count{kind="Eviction", result="Conflict"}', values: 0+4x20}
     alert_rule_test:

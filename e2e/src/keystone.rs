@@ -155,7 +155,9 @@ impl Tenant {
 
     #[track_caller]
     pub fn await_success(&self, objects: &[&str]) {
-        objects.iter().for_each(|object| self.await_state(object, "Success", "OpenStack resource is up to date"));
+        for object in objects {
+            self.await_state(object, "Success", "OpenStack resource is up to date");
+        }
     }
 
     pub fn remove(self) {

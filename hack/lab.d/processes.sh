@@ -5,7 +5,7 @@
 hub_address=10.77.0.62
 
 await() {
-    local deadline=$((SECONDS + 30))
+    local deadline=$((SECONDS + 120))
     until "$@" &>/dev/null; do
         ((SECONDS < deadline)) || { "$@" && return; } || die "timed out: $* (the logs are in $lab)"
         sleep 0.1

@@ -37,7 +37,7 @@ impl Default for Tunables {
     fn default() -> Self {
         let count = |count| NonZero::new(count).unwrap_or(NonZero::<usize>::MIN);
         Self {
-            max_per_source: count(6),
+            max_per_source: count(4),
             max_per_destination: count(4),
             max_per_fleet: count(64),
             bandwidth_mib: None,

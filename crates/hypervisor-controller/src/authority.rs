@@ -71,7 +71,7 @@ impl Authority {
         let (certificate, key) = text("tls.crt").zip(text("tls.key")).context("tls.crt or tls.key is missing")?;
         let authority = Self::new(&certificate, &key, text("ca.crt"), lifetime)?;
 
-        let published = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"ca.crt": authority.bundle}});
+        let published = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"ca.crt": authority.bundle}});
         let config_maps = Api::<ConfigMap>::namespaced(runtime.client.clone(), &runtime.namespace);
         config_maps.patch(name, &PatchParams::apply("drover").force(), &Patch::Apply(published)).await?;
         Ok(authority)

@@ -61,9 +61,17 @@ fn identity(pass: &Pass, wanted: &Fields) -> Fields {
     pass.subject.shape.identity.iter().filter_map(|name| Some(((*name).into(), wanted.get(*name)?.clone()))).collect()
 }
 
+/// Keystone's own answer is not enough: it drops `tags` when nothing has them and `not-tags` is given too.
 fn matches(entry: &Fields, filter: &Fields) -> bool {
-    // Keystone applies those on tags itself.
-    filter.iter().all(|(name, value)| value.is_null() || name.contains("tags") || entry.get(name) == Some(value))
+    let tags = || entry.get("tags").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    let has = |tag: &str| tags().any(|own| own.eq_ignore_ascii_case(tag));
+    filter.iter().all(|(name, value)| match (name.as_str(), value.as_str().map(|list| list.split(','))) {
+        ("tags", Some(mut list)) => list.all(has),
+        ("tags-any", Some(mut list)) => list.any(has),
+        ("not-tags", Some(mut list)) => !list.all(has),
+        ("not-tags-any", Some(mut list)) => !list.any(has),
+        _ => value.is_null() || entry.get(name) == Some(value),
+    })
 }
 
 fn only(listing: &Listing, filter: &Fields, during: &str) -> Result<Option<Fields>, Stop> {

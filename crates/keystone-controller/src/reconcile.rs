@@ -127,7 +127,9 @@ async fn look(subject: &Subject<'_>, resolution: &Resolution, findings: &mut Fin
     // Before any guard is placed, or it could be lifted again as unused.
     let dropped =
         context.graph.link(&Node { kind: subject.shape.kind, key: subject.key.clone() }, &resolution.references);
-    dropped.into_iter().for_each(|node| upkeep::wake(context, node));
+    for node in dropped {
+        upkeep::wake(context, node);
+    }
     let progressing = findings.record.conditions.get(PROGRESSING);
     let is_current = progressing.is_some_and(|old| old.observed_generation == subject.metadata.generation);
     // An import that was edited may mean another resource.
@@ -228,6 +230,8 @@ fn word(record: &mut Record, stop: Option<&Stop>, was_read: bool) {
         }
         _ => Some(Finding { holds: Some(false), ..progressing.clone() }),
     };
-    available.into_iter().for_each(|available| record.conditions.set(AVAILABLE, available));
+    if let Some(available) = available {
+        record.conditions.set(AVAILABLE, available);
+    }
     record.conditions.set(PROGRESSING, progressing);
 }

@@ -83,7 +83,10 @@ impl Resolver<'_> {
         let referent = self.context.shelves.of(kind).and_then(|shelf| shelf.summary(&self.key(name)));
         let referent = referent.ok_or_else(|| missing(kind, name))?;
         let is_usable = self.is_established || (referent.is_available && !referent.is_deleted);
-        let wait = || Wait { message: format!("Waiting for {kind}/{name} to be ready"), is_brief: referent.is_new };
+        let wait = || Wait {
+            message: format!("Waiting for {kind}/{name} to be ready"),
+            is_brief: referent.is_new && !referent.is_deleted,
+        };
         referent.id.clone().filter(|_| is_usable).ok_or_else(wait)
     }
 

@@ -44,6 +44,9 @@ pub async fn remove(subject: &Subject<'_>, resolution: &Resolution, findings: &F
 async fn release(subject: &Subject<'_>, resolution: &Resolution, findings: &Findings) -> Result<(), Stop> {
     let record = &findings.record;
     let origin_at_most = record.origin.filter(|_| record.id.is_some()).or(Some(Origin::Created));
+    if resolution.waits.iter().any(|wait| wait.is_brief) {
+        Stop::unless_none(&resolution.waits)?;
+    }
     // Nothing is created before its referents exist, and their guards keep them from going first.
     let cannot_exist =
         !resolution.waits.is_empty() && (record.id.is_none() || matches!(subject.plan.extra, Extra::Credential(_)));

@@ -10,7 +10,7 @@ use drover_api::keystone::{
 };
 use drover_runtime::{Cache, Namespaces, key};
 use futures::StreamExt;
-use futures::future::{BoxFuture, LocalBoxFuture, ready};
+use futures::future::{BoxFuture, LocalBoxFuture};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -194,7 +194,7 @@ impl<K: Kind> Shelf for Typed<K> {
 
     fn run<'a>(&'a self, context: &'a Context) -> LocalBoxFuture<'a, ()> {
         let woken = futures::stream::iter(self.woken.lock().take()).flat_map(UnboundedReceiverStream::new);
-        let links = self.cache.changes().for_each(move |object| ready(self.link(context, key(&*object))));
+        let links = self.cache.changes().for_each(async |object| self.link(context, key(&*object)));
         Box::pin(async move {
             let objects = Objects { context, shelf: self };
             tokio::join!(links, context.runtime.reconcile(&objects, &self.cache, woken));

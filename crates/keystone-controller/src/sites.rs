@@ -25,9 +25,12 @@ pub struct Site {
 pub struct Sites {
     pub policy: Policy,
     default_ca: Option<Vec<u8>>,
-    /// By the Secret's key and the cloud's name, with the Secret's resource version.
-    known: Mutex<HashMap<(String, String), (Option<String>, Arc<Site>)>>,
+    /// By the Secret's key and the cloud's name.
+    known: Mutex<HashMap<(String, String), Known>>,
 }
+
+/// With the resource version of the Secret that it was read from.
+type Known = (Option<String>, Arc<Site>);
 
 pub fn bytes<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     Some(&*secret.data.as_ref()?.get(key)?.0).filter(|bytes| !bytes.is_empty())

@@ -11,6 +11,8 @@ use tracing::warn;
 use crate::context::{Context, finalizer};
 use crate::graph::{Node, Reference, SECRET};
 
+use crate::shelf::Shelf;
+
 const TICK: Duration = Duration::from_millis(500);
 
 pub fn wake(context: &Context, node: Node) {
@@ -64,7 +66,7 @@ fn split(key: &str) -> (&str, &str) {
 pub fn kept_guards(context: &Context, node: &Node, metadata: &ObjectMeta) -> Option<Vec<String>> {
     let mut finalizers = metadata.finalizers.clone()?;
     let count = finalizers.len();
-    for kind in context.shelves.all().map(|shelf| shelf.kind()).into_iter().filter(|kind| *kind != node.kind) {
+    for kind in context.shelves.all().map(Shelf::kind).into_iter().filter(|kind| *kind != node.kind) {
         let guard = if node.kind == SECRET { context.secret_guard(kind) } else { finalizer(kind) };
         finalizers.retain(|other| *other != guard || context.graph.is_guarded_by(node, kind));
     }

@@ -20,13 +20,15 @@ const CALLS_AT_ONCE: usize = 8;
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 const MAX_MESSAGE_BYTES: usize = 500;
 
+type Observer = dyn Fn(&str, &str, Duration) + Send + Sync;
+
 /// What the program that uses a session decides for it.
 #[derive(Clone)]
 pub struct Policy {
     /// Says why an address may not be called, if it may not.
     pub objection: Arc<dyn Fn(IpAddr) -> Option<String> + Send + Sync>,
     /// Is told each call's method, result and duration.
-    pub observer: Arc<dyn Fn(&str, &str, Duration) + Send + Sync>,
+    pub observer: Arc<Observer>,
 }
 
 /// The addresses that are checked are the ones that are then used, so DNS cannot change its answer in between.

@@ -207,7 +207,9 @@ impl<K: Object> Cache<K> {
         };
         let inner = cache.inner.clone();
         tokio::spawn(events(guarded, config).for_each(move |event| {
-            readable(event).into_iter().for_each(|event| inner.lock().watched(event));
+            if let Some(event) = readable(event) {
+                inner.lock().watched(event);
+            }
             std::future::ready(())
         }));
         // Fails only if the writer is dropped, and we hold it.

@@ -161,9 +161,9 @@ impl Runtime {
             }
             Err((reason, error)) => {
                 if let Some(reason) = reason {
-                    warn!(%kind, name, reason, error, "reconcile failed")
+                    warn!(%kind, name, reason, error, "reconcile failed");
                 } else {
-                    debug!(%kind, name, error, "reconcile lost a race")
+                    debug!(%kind, name, error, "reconcile lost a race");
                 }
                 Action::requeue(failures.back_off(name))
             }

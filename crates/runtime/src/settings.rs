@@ -64,7 +64,7 @@ impl<T: DeserializeOwned + Default + Send + Sync + 'static> Settings<T> {
         let settings = Arc::new(Self { runtime: runtime.clone(), name, global, local, read: Mutex::default() });
         // So that a mistake is reported when it is made, and not when the settings are next needed.
         let reader = settings.clone();
-        tokio::spawn(edited.for_each(move |namespace| std::future::ready(drop(reader.of(&namespace)))));
+        tokio::spawn(edited.map(move |namespace| reader.of(&namespace)).for_each(async |_| {}));
         settings
     }
 

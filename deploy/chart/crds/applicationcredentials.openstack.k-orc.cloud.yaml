@@ -261,23 +261,23 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: name is immutable
-              rule: self.?resource.?name == oldSelf.?resource.?name
+              rule: "!has(self.resource) || (has(self.resource.name) ? has(oldSelf.resource.name) && self.resource.name == oldSelf.resource.name : !has(oldSelf.resource.name))"
             - message: description is immutable
-              rule: self.?resource.?description == oldSelf.?resource.?description
+              rule: "!has(self.resource) || (has(self.resource.description) ? has(oldSelf.resource.description) && self.resource.description == oldSelf.resource.description : !has(oldSelf.resource.description))"
             - message: userRef is immutable
-              rule: self.?resource.?userRef == oldSelf.?resource.?userRef
+              rule: "!has(self.resource) || (has(self.resource.userRef) ? has(oldSelf.resource.userRef) && self.resource.userRef == oldSelf.resource.userRef : !has(oldSelf.resource.userRef))"
             - message: projectRef is immutable
-              rule: self.?resource.?projectRef == oldSelf.?resource.?projectRef
+              rule: "!has(self.resource) || (has(self.resource.projectRef) ? has(oldSelf.resource.projectRef) && self.resource.projectRef == oldSelf.resource.projectRef : !has(oldSelf.resource.projectRef))"
             - message: unrestricted is immutable
-              rule: self.?resource.?unrestricted == oldSelf.?resource.?unrestricted
+              rule: "!has(self.resource) || (has(self.resource.unrestricted) ? has(oldSelf.resource.unrestricted) && self.resource.unrestricted == oldSelf.resource.unrestricted : !has(oldSelf.resource.unrestricted))"
             - message: roles is immutable
-              rule: self.?resource.?roles == oldSelf.?resource.?roles
+              rule: "!has(self.resource) || (has(self.resource.roles) ? has(oldSelf.resource.roles) && self.resource.roles == oldSelf.resource.roles : !has(oldSelf.resource.roles))"
             - message: roleRefs is immutable
-              rule: self.?resource.?roleRefs == oldSelf.?resource.?roleRefs
+              rule: "!has(self.resource) || (has(self.resource.roleRefs) ? has(oldSelf.resource.roleRefs) && self.resource.roleRefs == oldSelf.resource.roleRefs : !has(oldSelf.resource.roleRefs))"
             - message: accessRules is immutable
-              rule: self.?resource.?accessRules == oldSelf.?resource.?accessRules
+              rule: "!has(self.resource) || (has(self.resource.accessRules) ? has(oldSelf.resource.accessRules) && self.resource.accessRules == oldSelf.resource.accessRules : !has(oldSelf.resource.accessRules))"
             - message: expiresAt is immutable
-              rule: self.?resource.?expiresAt == oldSelf.?resource.?expiresAt
+              rule: "!has(self.resource) || (has(self.resource.expiresAt) ? has(oldSelf.resource.expiresAt) && self.resource.expiresAt == oldSelf.resource.expiresAt : !has(oldSelf.resource.expiresAt))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

@@ -187,7 +187,7 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: serviceRef is immutable
-              rule: self.?resource.?serviceRef == oldSelf.?resource.?serviceRef
+              rule: "!has(self.resource) || (has(self.resource.serviceRef) ? has(oldSelf.resource.serviceRef) && self.resource.serviceRef == oldSelf.resource.serviceRef : !has(oldSelf.resource.serviceRef))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

@@ -206,7 +206,7 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: domainRef is immutable
-              rule: self.?resource.?domainRef == oldSelf.?resource.?domainRef
+              rule: "!has(self.resource) || (has(self.resource.domainRef) ? has(oldSelf.resource.domainRef) && self.resource.domainRef == oldSelf.resource.domainRef : !has(oldSelf.resource.domainRef))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

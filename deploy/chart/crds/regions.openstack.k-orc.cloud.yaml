@@ -150,7 +150,7 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: name is immutable
-              rule: self.?resource.?name == oldSelf.?resource.?name
+              rule: "!has(self.resource) || (has(self.resource.name) ? has(oldSelf.resource.name) && self.resource.name == oldSelf.resource.name : !has(oldSelf.resource.name))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

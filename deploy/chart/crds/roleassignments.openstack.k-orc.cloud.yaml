@@ -186,15 +186,15 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: roleRef is immutable
-              rule: self.?resource.?roleRef == oldSelf.?resource.?roleRef
+              rule: "!has(self.resource) || (has(self.resource.roleRef) ? has(oldSelf.resource.roleRef) && self.resource.roleRef == oldSelf.resource.roleRef : !has(oldSelf.resource.roleRef))"
             - message: userRef is immutable
-              rule: self.?resource.?userRef == oldSelf.?resource.?userRef
+              rule: "!has(self.resource) || (has(self.resource.userRef) ? has(oldSelf.resource.userRef) && self.resource.userRef == oldSelf.resource.userRef : !has(oldSelf.resource.userRef))"
             - message: groupRef is immutable
-              rule: self.?resource.?groupRef == oldSelf.?resource.?groupRef
+              rule: "!has(self.resource) || (has(self.resource.groupRef) ? has(oldSelf.resource.groupRef) && self.resource.groupRef == oldSelf.resource.groupRef : !has(oldSelf.resource.groupRef))"
             - message: projectRef is immutable
-              rule: self.?resource.?projectRef == oldSelf.?resource.?projectRef
+              rule: "!has(self.resource) || (has(self.resource.projectRef) ? has(oldSelf.resource.projectRef) && self.resource.projectRef == oldSelf.resource.projectRef : !has(oldSelf.resource.projectRef))"
             - message: domainRef is immutable
-              rule: self.?resource.?domainRef == oldSelf.?resource.?domainRef
+              rule: "!has(self.resource) || (has(self.resource.domainRef) ? has(oldSelf.resource.domainRef) && self.resource.domainRef == oldSelf.resource.domainRef : !has(oldSelf.resource.domainRef))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

@@ -192,9 +192,9 @@ spec:
             - message: managedOptions may only be provided when policy is managed
               rule: "!has(self.managedOptions) || self.managementPolicy == 'managed'"
             - message: domainRef is immutable
-              rule: self.?resource.?domainRef == oldSelf.?resource.?domainRef
+              rule: "!has(self.resource) || (has(self.resource.domainRef) ? has(oldSelf.resource.domainRef) && self.resource.domainRef == oldSelf.resource.domainRef : !has(oldSelf.resource.domainRef))"
             - message: defaultProjectRef is immutable
-              rule: self.?resource.?defaultProjectRef == oldSelf.?resource.?defaultProjectRef
+              rule: "!has(self.resource) || (has(self.resource.defaultProjectRef) ? has(oldSelf.resource.defaultProjectRef) && self.resource.defaultProjectRef == oldSelf.resource.defaultProjectRef : !has(oldSelf.resource.defaultProjectRef))"
           status:
             description: The part of a status that is the same for every kind.
             nullable: true

@@ -206,7 +206,7 @@ fn restore(guest: &Guest, leaving: &Leaving, undo: Undo) -> Result<()> {
         // libvirt leaves it frozen if it restarted without learning whether the destination had taken over.
         (InstanceState::Running, InstanceState::InTransit) if is_ours => _ = guest.domain.resume()?,
         (InstanceState::Running, InstanceState::Paused) if is_ours && leaving.departure.frozen => {
-            _ = guest.domain.resume()?
+            guest.domain.resume()?;
         }
         (_, InstanceState::Running | InstanceState::Paused) if is_ours => {
             _ = guest.domain.migrate_set_max_speed(undo.max_speed, 0)?;

@@ -93,7 +93,9 @@ impl Moves {
             } else if last_free.elapsed() > LONGEST_HOLD {
                 self.host.state.update(|state| {
                     let tuning = state.departures.get_mut(id).and_then(|departure| departure.tuning.as_mut());
-                    tuning.into_iter().for_each(|tuning| tuning.bandwidth_mib = 0);
+                    if let Some(tuning) = tuning {
+                        tuning.bandwidth_mib = 0;
+                    }
                 });
                 last_free = Instant::now();
             }

@@ -2,6 +2,9 @@
 //!
 //! All kinds share one envelope. Each supplies three types: what is wanted, a filter for imports, and what was observed.
 
+// The fields' names are the API's.
+#![allow(clippy::struct_field_names)]
+
 mod catalog;
 mod credential;
 mod identity;
@@ -221,7 +224,9 @@ macro_rules! kind {
 use kind;
 
 fn fixed(field: &str) -> kube::core::Rule {
-    let rule = format!("self.?resource.?{field} == oldSelf.?resource.?{field}");
+    // The API server cannot estimate the cost of comparing optionals, and refuses that shorter rule.
+    let (new, old) = (format!("self.resource.{field}"), format!("oldSelf.resource.{field}"));
+    let rule = format!("!has(self.resource) || (has({new}) ? has({old}) && {new} == {old} : !has({old}))");
     kube::core::Rule::new(rule).message(format!("{field} is immutable").as_str())
 }
 

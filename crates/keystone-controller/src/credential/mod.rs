@@ -163,16 +163,15 @@ async fn keep_generated(
     let is_due =
         store.due_in(pass, credential.period) == Some(Duration::ZERO) && !findings.notes.contains_key("retiringID");
 
-    let current = match published.filter(|_| !is_due && !store.has_staged()) {
-        Some(current) => store.publish(pass, text(&current, "id")).await.map(|()| current)?,
-        None => {
-            let is_first = known.is_none() && findings.record.id.is_none();
-            let (name, value) = store.stage(pass, name, is_first).await?;
-            findings.wrote = true;
-            let issued = issue(pass, credential, &name, &value).await?;
-            store.publish(pass, text(&issued, "id")).await.map(|()| issued)?
-        }
+    let current = if let Some(current) = published.filter(|_| !is_due && !store.has_staged()) {
+        current
+    } else {
+        let is_first = known.is_none() && findings.record.id.is_none();
+        let (name, value) = store.stage(pass, name, is_first).await?;
+        findings.wrote = true;
+        issue(pass, credential, &name, &value).await?
     };
+    store.publish(pass, text(&current, "id")).await?;
 
     let replaced = known.as_ref().map(|known| text(known, "id")).filter(|id| *id != text(&current, "id"));
     if let Some(old) = replaced.filter(|_| {

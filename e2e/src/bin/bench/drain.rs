@@ -127,7 +127,8 @@ pub async fn run(choices: &[String]) -> Vec<Row> {
     let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
     let is_chosen =
         |name: &str| std::env::var("POLICIES").map_or(true, |only| only.split('|').any(|part| name.ends_with(part)));
-    let names = if choices.is_empty() { SCENARIOS.into() } else { Vec::from_iter(choices.iter().map(String::as_str)) };
+    let names: Vec<_> =
+        if choices.is_empty() { SCENARIOS.into() } else { choices.iter().map(String::as_str).collect() };
     let mut rows = Vec::new();
     for name in names {
         let (lab, scenario) = (Lab::clean(), Scenario::named(name));
