@@ -49,6 +49,11 @@ idle:   mov $0x7c00, %esp
         hlt
         jmp idle
 tick:   put 0x20, 0x20
+        # Flipping CR0.WP flushes the TLB. Before 9.0, QEMU's emulation misses writes
+        # through an entry that outlives a pass of a migration. KVM has no such fault.
+        mov %cr0, %eax
+        xor $0x10000, %eax
+        mov %eax, %cr0
         mov $0x3f8, %dx
         mov $RATE, %ecx
         jecxz report
