@@ -67,6 +67,9 @@ controllers:
     watchNamespace: ""
     # As in docs/keystone.md.
     settings: {}
+  arbiter:
+    # As above. The CephCluster must then be in that namespace too.
+    watchNamespace: ""
 
 monitoring:
   # Creates a PodMonitor and a PrometheusRule. Without it, the pods still have prometheus.io annotations.

@@ -78,3 +78,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, kind: Eviction, result: KubernetesError}
             exp_annotations: {summary: "Reconciles of Eviction objects keep failing with KubernetesError."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_arbiter_ready{arbiter="rook-ceph/a"}', values: 1x5 0x15}
+    alert_rule_test:
+      - {eval_time: 12m, alertname: DroverArbiterNotReady}
+      - eval_time: 18m
+        alertname: DroverArbiterNotReady
+        exp_alerts:
+          - exp_labels: {severity: warning, arbiter: rook-ceph/a}
+            exp_annotations: {summary: "Arbiter rook-ceph/a is not ready, so Ceph may not survive the loss of a data centre."}

@@ -42,6 +42,10 @@ impl Lab {
         run("kubectl apply -f -", &object.to_string()).success();
     }
 
+    pub fn patch(&self, object: &str, patch: &Value) {
+        run(&format!("kubectl patch {object} --type merge --patch-file /dev/stdin"), &patch.to_string()).success();
+    }
+
     /// Null if there is no such object.
     pub fn get(&self, object: &str) -> Value {
         serde_json::from_str(&attempt!("kubectl get {object} -o json").stdout).unwrap_or_default()

@@ -3,6 +3,7 @@
 // Everything here is a test, where a panic is the way to fail.
 #![allow(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::missing_panics_doc)]
 
+pub mod ceph;
 pub mod guest;
 pub mod keystone;
 pub mod lab;

@@ -2,7 +2,7 @@
 # Drover's programs as plain processes, each under the chart's RBAC, with certificates from files in pki/.
 
 # Their admin ports are 8081 and up, in this order.
-controllers=(hypervisor-controller eviction-controller keystone-controller)
+controllers=(hypervisor-controller eviction-controller keystone-controller arbiter-controller)
 
 install_programs() {
     local program from=${DROVER_BIN:-$target/debug}
@@ -58,6 +58,7 @@ start_drover() {
         case $name in
         hypervisor-* | eviction-*) has hypervisors || has kubernetes || continue ;;
         keystone-*) has keystone || continue ;;
+        arbiter-*) has ceph || continue ;;
         esac
         start_controller "$name"
     done

@@ -83,7 +83,7 @@ boot_host() {
 
 restart_host() {
     boot_host "$1"
-    if has pods; then start_kubelet "$1"; else start_agent "$1"; fi
+    if has pods; then join_as_node "$1"; else start_agent "$1"; fi
 }
 
 start_hypervisors() {

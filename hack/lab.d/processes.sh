@@ -68,10 +68,11 @@ spawn() {
 
 # Stays in the caller's process namespace and folder, so that COMMAND can use hack/lab too.
 in_hub() {
-    local pid
+    local pid clusters=$lab/kubeconfig
     pid=$(pid_of hub) || die "the lab is not running; run hack/lab down and up"
-    PATH=$lab/bin:$PATH KUBECONFIG=$lab/kubeconfig KUBECACHEDIR=$lab/hub/cache HELM_CACHE_HOME=$lab/hub/cache \
-        OS_CLIENT_CONFIG_FILE=$lab/keystone/clouds.yaml OS_CLOUD=openstack \
+    [[ ! -e $lab/site/kubeconfig ]] || clusters+=:$lab/site/kubeconfig
+    PATH=$lab/bin:$PATH KUBECONFIG=$clusters KUBECACHEDIR=$lab/hub/cache HELM_CACHE_HOME=$lab/hub/cache \
+        OS_CLIENT_CONFIG_FILE=$lab/keystone/clouds.yaml OS_CLOUD=openstack CEPH_CONF=$lab/ceph/ceph.conf \
         nsenter --mount --net --target "$pid" env --chdir "$PWD" "$@"
 }
 

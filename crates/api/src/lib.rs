@@ -6,6 +6,7 @@
 // Clippy takes the repeated `printcolumn` attributes for mistakes.
 #![allow(clippy::duplicated_attributes)]
 
+pub mod ceph;
 pub mod condition;
 pub mod keystone;
 pub mod kvm;
@@ -18,6 +19,6 @@ use kube::CustomResourceExt;
 
 /// Every CRD that Drover installs.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    [vec![kvm::Hypervisor::crd(), kvm::Eviction::crd(), kvm::Migration::crd(), ovs::OvsNode::crd()], keystone::crds()]
-        .concat()
+    let hosts = [kvm::Hypervisor::crd(), kvm::Eviction::crd(), kvm::Migration::crd(), ovs::OvsNode::crd()];
+    hosts.into_iter().chain(keystone::crds()).chain([ceph::RemoteCluster::crd(), ceph::RemoteArbiter::crd()]).collect()
 }

@@ -45,7 +45,8 @@ fn write_fields(page: &mut String, prefix: &str, schema: &Value) {
             _ => String::new(),
         };
         writeln!(page, "| `{prefix}{name}` | {}{note} | {} |", type_of(field), text(&field["description"])).unwrap();
-        if name != "conditions" {
+        // Kubernetes documents its own types.
+        if !["conditions", "affinity", "tolerations", "resources"].contains(&name.as_str()) {
             write_fields(page, &format!("{prefix}{name}."), field);
             write_fields(page, &format!("{prefix}{name}[]."), &field["items"]);
         }

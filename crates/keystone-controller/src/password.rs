@@ -1,13 +1,13 @@
 //! Users' passwords. Setting one revokes the user's tokens, so that is done only when it really differs.
 
 use drover_api::keystone::UserResource;
+use drover_runtime::secret_value;
 use kube::ResourceExt;
 use serde_json::json;
 
 use crate::collection::{Fields, object, text};
 use crate::pass::{Findings, Pass, Stop, Subject};
 use crate::references::Wait;
-use crate::sites::bytes;
 
 /// Where a password is.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Password {
     pub async fn read(&self, subject: &Subject<'_>) -> Result<Revealed, Stop> {
         let (Self { secret: name, key }, secret) = (self, subject.secret(&self.secret).await?);
         let absent = || Wait { message: format!("Waiting for Secret/{name} to have the key {key}"), is_brief: false };
-        let text = String::from_utf8(bytes(&secret, key).ok_or_else(absent)?.into());
+        let text = String::from_utf8(secret_value(&secret, key).ok_or_else(absent)?.into());
         Ok(Revealed {
             text: text.map_err(|_| Stop::Invalid(format!("the key {key} of Secret/{name} is not UTF-8")))?,
             secret: name.clone(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use drover_openstack::{Cloud, Policy, Session};
-use drover_runtime::{Egress, Runtime, key};
+use drover_runtime::{Egress, Runtime, key, secret_value};
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -32,10 +32,6 @@ pub struct Sites {
 /// With the resource version of the Secret that it was read from.
 type Known = (Option<String>, Arc<Site>);
 
-pub fn bytes<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
-    Some(&*secret.data.as_ref()?.get(key)?.0).filter(|bytes| !bytes.is_empty())
-}
-
 impl Sites {
     pub fn new(runtime: &Runtime, egress: Egress, default_ca: Option<Vec<u8>>) -> Self {
         let metrics = runtime.metrics.clone();
@@ -52,10 +48,13 @@ impl Sites {
         if let Some((_, site)) = known.get(&name).filter(|(seen, _)| seen == version) {
             return Ok(site.clone());
         }
-        let file = bytes(secret, "clouds.yaml")
+        let file = secret_value(secret, "clouds.yaml")
             .ok_or_else(|| Stop::Invalid(format!("Secret {} has no key clouds.yaml", name.0)))?;
-        let cloud =
-            Cloud::parse(file, cloud_name, bytes(secret, "cacert").or(self.default_ca.as_deref()).map(Vec::from))?;
+        let cloud = Cloud::parse(
+            file,
+            cloud_name,
+            secret_value(secret, "cacert").or(self.default_ca.as_deref()).map(Vec::from),
+        )?;
         let site = match known.values().find(|(_, site)| site.session.cloud == cloud) {
             Some((_, same)) => same.clone(),
             None => Arc::new(Site {

@@ -91,13 +91,8 @@ pub async fn place_guards(context: &Context, kind: &str, references: &[Reference
         let (guard, (namespace, name)) = (context.secret_guard(kind), split(&to.key));
         if let Some(shelf) = context.shelves.of(to.kind) {
             shelf.guard(&to.key, &finalizer(kind)).await?;
-        } else if let Some(secret) = context.secrets.get(namespace, name).await?
-            && let finalizers = secret.metadata.finalizers.as_deref().unwrap_or_default()
-            && !finalizers.contains(&guard)
-            && secret.metadata.deletion_timestamp.is_none()
-        {
-            let finalizers = [finalizers, &[guard]].concat();
-            context.secrets.patch(&secret.metadata, json!({"metadata": {"finalizers": finalizers}})).await?;
+        } else {
+            context.secrets.set_finalizer(namespace, name, &guard, true).await?;
         }
     }
     Ok(())

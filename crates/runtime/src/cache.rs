@@ -7,8 +7,9 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use drover_api::naming::MANAGED_BY;
 use futures::StreamExt;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{DeserializeGuard, NamespaceResourceScope};
 use kube::runtime::reflector::store::Writer;
@@ -18,9 +19,10 @@ use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tracing::warn;
@@ -32,6 +34,8 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 const WRITES_AT_ONCE: usize = 16;
 /// kube's own back-off grows to half a minute, which a drain would spend idle after every outage.
 const WATCH_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// Another project's CRD may never be installed.
+const MISSING_KIND_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// Small pages keep the memory that a list needs close to what the cache needs anyway.
 const PAGE_SIZE: u32 = 50;
 
@@ -54,6 +58,8 @@ pub struct Cache<K: Object> {
     writes: Arc<Semaphore>,
     store: Store<K>,
     inner: Arc<Mutex<Inner<K>>>,
+    /// Ends with the last clone.
+    _watch: Arc<JoinSet<()>>,
 }
 
 struct Inner<K: Object> {
@@ -78,22 +84,26 @@ pub fn key_in(namespace: &str, name: &str) -> String {
     format!("{namespace}/{name}")
 }
 
-/// Watches for ever. An outage is logged and ridden out.
+/// Watches for ever. An outage is logged and ridden out, and a kind that is not installed has no objects.
 pub(crate) fn events<K: Resource + Clone + Debug + DeserializeOwned + Send + 'static>(
     api: Api<K>,
     config: watcher::Config,
 ) -> BoxStream<'static, Event<K>> {
     let url = api.resource_url().to_owned();
     let survive = move |event: watcher::Result<Event<K>>| {
-        let event = event.inspect_err(|error| warn!(url, %error, "cannot watch; will retry")).ok();
-        async move {
-            if event.is_none() {
-                sleep(WATCH_RETRY_INTERVAL).await;
+        let (events, pause) = match event {
+            Ok(event) => return stream::iter([event]).left_stream(),
+            Err(watcher::Error::InitialListFailed(kube::Error::Api(status))) if status.code == 404 => {
+                (vec![Event::Init, Event::InitDone], MISSING_KIND_RETRY_INTERVAL)
             }
-            event
-        }
+            Err(error) => {
+                warn!(url, %error, "cannot watch; will retry");
+                (Vec::new(), WATCH_RETRY_INTERVAL)
+            }
+        };
+        stream::iter(events).chain(stream::once(sleep(pause)).filter_map(async |()| None)).right_stream()
     };
-    watcher::watcher(api, config.page_size(PAGE_SIZE)).filter_map(survive).boxed()
+    watcher::watcher(api, config.page_size(PAGE_SIZE)).flat_map(survive).boxed()
 }
 
 fn version(object: &impl Resource) -> u64 {
@@ -197,24 +207,18 @@ impl<K: Object> Cache<K> {
         trim: fn(&mut K),
     ) -> Self {
         let inner = Inner::new(trim);
-        let cache = Self {
-            api,
-            narrow,
-            namespaces: None,
-            writes: Semaphore::new(WRITES_AT_ONCE).into(),
-            store: inner.store.clone(),
-            inner: Arc::new(Mutex::new(inner)),
-        };
-        let inner = cache.inner.clone();
-        tokio::spawn(events(guarded, config).for_each(move |event| {
+        let (store, inner) = (inner.store.clone(), Arc::new(Mutex::new(inner)));
+        let (mut watch, fed) = (JoinSet::new(), inner.clone());
+        watch.spawn(events(guarded, config).for_each(move |event| {
             if let Some(event) = readable(event) {
-                inner.lock().watched(event);
+                fed.lock().watched(event);
             }
             std::future::ready(())
         }));
         // Fails only if the writer is dropped, and we hold it.
-        _ = cache.store.wait_until_ready().await;
-        cache
+        _ = store.wait_until_ready().await;
+        let writes = Semaphore::new(WRITES_AT_ONCE).into();
+        Self { api, narrow, namespaces: None, writes, store, inner, _watch: watch.into() }
     }
 
     pub(crate) fn store(&self) -> Store<K> {
@@ -255,7 +259,7 @@ impl<K: Object> Cache<K> {
     pub fn changes(&self) -> BoxStream<'static, Arc<K>> {
         let (sender, receiver) = unbounded_channel();
         self.inner.lock().subscribers.push(sender);
-        futures::stream::iter(self.all()).chain(UnboundedReceiverStream::new(receiver)).boxed()
+        stream::iter(self.all()).chain(UnboundedReceiverStream::new(receiver)).boxed()
     }
 
     async fn write(&self, request: impl Future<Output = kube::Result<K>>) -> kube::Result<K> {
@@ -282,22 +286,29 @@ impl<K: Object> Cache<K> {
         }
     }
 
-    /// Merges `metadata` into the object's, unless the object has changed since it was read.
-    pub async fn patch_metadata(&self, object: &K, mut metadata: serde_json::Value) -> kube::Result<K> {
-        metadata["resourceVersion"] = json!(object.resource_version());
-        let patch = Patch::Merge(json!({"metadata": metadata}));
-        self.write(self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &patch)).await
+    /// Creates or updates an object that is ours alone. Fields that `manifest` has stopped naming are removed.
+    pub async fn apply(&self, manifest: &Value) -> kube::Result<K> {
+        let text = |field| manifest["metadata"][field].as_str();
+        let (api, params) = (self.api(text("namespace")), PatchParams::apply(MANAGED_BY).force());
+        self.write(api.patch(text("name").unwrap_or_default(), &params, &Patch::Apply(manifest))).await
+    }
+
+    /// Merges `patch` in, unless the object has changed since it was read.
+    pub async fn patch(&self, object: &K, mut patch: Value) -> kube::Result<K> {
+        patch["metadata"]["resourceVersion"] = json!(object.resource_version());
+        self.write(self.api_of(object).patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await
+    }
+
+    pub async fn patch_metadata(&self, object: &K, metadata: Value) -> kube::Result<K> {
+        self.patch(object, json!({"metadata": metadata})).await
     }
 
     /// Adds or removes a finalizer. Returns whether it had to, in which case another reconcile follows.
     pub async fn set_finalizer(&self, object: &K, finalizer: &str, wanted: bool) -> kube::Result<bool> {
-        let mut finalizers: Vec<_> = object.finalizers().iter().map(String::as_str).collect();
-        if finalizers.contains(&finalizer) == wanted {
-            return Ok(false);
+        match finalizer_patch(object, finalizer, wanted) {
+            Some(patch) => self.patch(object, patch).await.map(|_| true),
+            None => Ok(false),
         }
-        finalizers.retain(|other| *other != finalizer);
-        finalizers.extend(wanted.then_some(finalizer));
-        self.patch_metadata(object, json!({"finalizers": finalizers})).await.map(|_| true)
     }
 
     /// Refused if the object has changed since it was read, so a decision made on old facts is never stored.
@@ -311,6 +322,17 @@ impl<K: Object> Cache<K> {
         self.write(self.api_of(object).patch_status(&object.name_any(), &PatchParams::apply(manager).force(), &patch))
             .await
     }
+}
+
+/// `None` if nothing has to change, or if it is too late: an object that is being deleted takes no new finalizer.
+pub(crate) fn finalizer_patch(object: &impl Resource, finalizer: &str, wanted: bool) -> Option<Value> {
+    let mut finalizers: Vec<_> = object.finalizers().iter().map(String::as_str).collect();
+    if finalizers.contains(&finalizer) == wanted || (wanted && object.meta().deletion_timestamp.is_some()) {
+        return None;
+    }
+    finalizers.retain(|other| *other != finalizer);
+    finalizers.extend(wanted.then_some(finalizer));
+    Some(json!({"metadata": {"finalizers": finalizers}}))
 }
 
 pub(crate) fn api_in<K>(client: &Client, namespace: Option<&str>) -> Api<K>

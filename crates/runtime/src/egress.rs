@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 /// Amazon's metadata service, which is not link-local in IPv6.
 const METADATA_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254);
 
-#[derive(Clone, Copy, Debug, clap::Args)]
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
 pub struct Egress {
     /// Let users' objects point at loopback and link-local addresses, which include cloud metadata services.
     #[arg(long)]

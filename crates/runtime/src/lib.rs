@@ -9,6 +9,7 @@
 mod admin;
 mod cache;
 mod egress;
+mod kubeconfig;
 mod lease;
 pub mod metrics;
 mod namespaces;
@@ -31,12 +32,13 @@ use tracing_subscriber::prelude::*;
 
 pub use crate::cache::{Cache, Object, key, key_in};
 pub use crate::egress::Egress;
+pub use crate::kubeconfig::InvalidKubeconfig;
 pub use crate::lease::Term;
 use crate::metrics::Metrics;
 pub use crate::namespaces::{NamespaceFlags, Namespaces};
 pub use crate::reconcile::{Failure, Next, Reconciler, Reported};
 pub use crate::scope::Scope;
-pub use crate::secrets::Secrets;
+pub use crate::secrets::{Secrets, secret_value};
 pub use crate::settings::{Settings, time_setting};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -70,7 +72,7 @@ pub struct Runtime {
     controller: &'static str,
     replica: String,
     /// The only namespace that this installation looks after, if there is one.
-    watched: Option<String>,
+    pub watched: Option<String>,
     ready: Arc<AtomicBool>,
 }
 
@@ -88,7 +90,7 @@ impl Runtime {
 
         let metrics = Arc::new(Metrics::new(controller, flags.scope.instance()));
         let config = kube::Config::infer().await.context("cannot find a cluster")?;
-        let client = ClientBuilder::try_from(config)?.with_layer(&metrics.kubernetes_layer()).build();
+        let client = ClientBuilder::try_from(config)?.with_layer(&metrics.kubernetes_layer("kubernetes")).build();
 
         let ready = Arc::<AtomicBool>::default();
         let listener = TcpListener::bind(flags.admin_address).await;

@@ -72,9 +72,12 @@ impl Metrics {
         text
     }
 
-    pub(crate) fn kubernetes_layer<S>(self: &Arc<Self>) -> impl tower::Layer<S, Service = Timed<S>> + use<S> {
+    pub(crate) fn kubernetes_layer<S>(
+        self: &Arc<Self>,
+        system: &'static str,
+    ) -> impl tower::Layer<S, Service = Timed<S>> + use<S> {
         let metrics = self.clone();
-        layer_fn(move |inner| Timed { inner, metrics: metrics.clone() })
+        layer_fn(move |inner| Timed { inner, system, metrics: metrics.clone() })
     }
 }
 
@@ -101,9 +104,10 @@ impl Collector for Computed {
     }
 }
 
-/// Times each request to the API server, up to the response's headers.
+/// Times each request to an API server, up to the response's headers.
 pub(crate) struct Timed<S> {
     inner: S,
+    system: &'static str,
     metrics: Arc<Metrics>,
 }
 
@@ -120,11 +124,12 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (metrics, method, start) = (self.metrics.clone(), request.method().clone(), Instant::now());
+        let (metrics, system, method, start) =
+            (self.metrics.clone(), self.system, request.method().clone(), Instant::now());
         let record = move |response: &Result<S::Response, S::Error>| {
             let status = response.as_ref().ok().map(Response::status);
             let result = status.as_ref().map_or("unreachable", |status| status.as_str());
-            metrics.record_call("kubernetes", method.as_str(), result, start.elapsed());
+            metrics.record_call(system, method.as_str(), result, start.elapsed());
         };
         self.inner.call(request).inspect(record).boxed()
     }

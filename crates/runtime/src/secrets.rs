@@ -12,11 +12,16 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-use crate::cache::{api_in, bounded, events};
+use crate::cache::{api_in, bounded, events, finalizer_patch};
 use crate::{Runtime, key, key_in};
 
 /// Filled by the first reader. It is replaced and not emptied, so a slow read cannot bring back an old version.
 type Slot = Arc<OnceCell<Option<Arc<Secret>>>>;
+
+/// An empty value counts as none.
+pub fn secret_value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
+    Some(&*secret.data.as_ref()?.get(key)?.0).filter(|bytes| !bytes.is_empty())
+}
 
 pub struct Secrets {
     client: Client,
@@ -78,6 +83,15 @@ impl Secrets {
         let preconditions = Some(Preconditions { uid: secret.uid(), resource_version: None });
         let (api, name) = (self.api(&secret.namespace().unwrap_or_default()), secret.name_any());
         bounded(api.delete(&name, &DeleteParams { preconditions, ..DeleteParams::default() })).await.map(drop)
+    }
+
+    /// Adds or removes a finalizer, if there is such a Secret.
+    pub async fn set_finalizer(&self, namespace: &str, name: &str, finalizer: &str, wanted: bool) -> kube::Result<()> {
+        let Some(secret) = self.get(namespace, name).await? else { return Ok(()) };
+        match finalizer_patch(&*secret, finalizer, wanted) {
+            Some(patch) => self.patch(&secret.metadata, patch).await.map(drop),
+            None => Ok(()),
+        }
     }
 
     /// Merges `patch` in, unless the Secret has changed since it was read.

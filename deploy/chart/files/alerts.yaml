@@ -36,6 +36,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Several moves have failed in half an hour; see kubectl get migrations -o wide.
+      - alert: DroverArbiterNotReady
+        expr: max by (arbiter) (drover_arbiter_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Arbiter {{ $labels.arbiter }} is not ready, so Ceph may not survive the loss of a data centre.
       - alert: DroverReconcilesFailing
         expr: sum by (kind, result) (rate(drover_reconcile_duration_seconds_count{result!~"ok|Conflict"}[5m])) > 0
         for: 15m

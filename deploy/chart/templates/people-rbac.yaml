@@ -2,11 +2,13 @@
 - {apiGroups: [kvm.c5c3.io], resources: [hypervisors, evictions, migrations], verbs: [get, list, watch]}
 - {apiGroups: [ovs.c5c3.io], resources: [ovsnodes], verbs: [get, list, watch]}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], verbs: [get, list, watch]}
+- {apiGroups: [ceph.c5c3.io], resources: [remotearbiters, remoteclusters], verbs: [get, list, watch]}
 {{- end }}
 
 {{- define "drover.rules.tenant" -}}
 {{- $verbs := "verbs: [get, list, watch, create, update, patch, delete]" -}}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], {{ $verbs }}}
+- {apiGroups: [ceph.c5c3.io], resources: [remotearbiters, remoteclusters], {{ $verbs }}}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

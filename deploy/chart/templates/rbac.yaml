@@ -30,6 +30,16 @@
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch, delete]}
 {{- end }}
 
+{{- define "drover.rules.arbiter.watched" }}
+- {apiGroups: [ceph.c5c3.io], resources: [remotearbiters], verbs: [list, watch, patch]}
+- {apiGroups: [ceph.c5c3.io], resources: [remoteclusters], verbs: [list, watch, create, patch]}
+- {apiGroups: [ceph.c5c3.io], resources: [remotearbiters/status, remoteclusters/status], verbs: [patch]}
+- {apiGroups: [ceph.rook.io], resources: [cephclusters], verbs: [list, watch, patch]}
+- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [rook-config-override], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, patch]}
+{{- end }}
+
 {{- range $name, $_ := .Values.controllers }}
 {{- $values := include "drover.controller" (list $ $name) | fromYaml }}
 {{- if $values.enabled }}

@@ -1,6 +1,7 @@
 //! The end-to-end suites, one module for each part of the lab. They are one binary because linking is slow.
 #![cfg(test)]
 
+mod ceph;
 mod hypervisors;
 mod keystone;
 mod pods;

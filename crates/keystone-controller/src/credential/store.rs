@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use drover_api::keystone::ROTATE_ANNOTATION;
 use drover_api::naming::{MANAGED_BY, MANAGED_BY_LABEL};
+use drover_runtime::secret_value;
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -13,7 +14,6 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::pass::{Pass, Stop};
-use crate::sites::bytes;
 
 /// The name of the ApplicationCredential that writes here.
 const WRITER: &str = "c5c3.io/credential";
@@ -42,7 +42,7 @@ impl Store {
     }
 
     fn get(&self, key: &str) -> Option<String> {
-        Some(String::from_utf8_lossy(bytes(self.secret.as_ref()?, key)?).into())
+        Some(String::from_utf8_lossy(secret_value(self.secret.as_ref()?, key)?).into())
     }
 
     fn annotation(&self, name: &str) -> Option<&str> {

@@ -17,14 +17,10 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
 use crate::Row;
-use crate::measure::{IDLE_TIME, identity, idle_writes, memory_mib, percentile, rounded};
+use crate::measure::{IDLE_TIME, identity, idle_writes, memory_mib, percentile, row};
 
 const CHANGES: usize = 300;
 const DOMAINS: usize = 1000;
-
-fn row(what: impl Into<String>, value: f64) -> Row {
-    vec![("measure", what.into().into()), ("value", rounded(value))]
-}
 
 pub async fn run() -> Vec<Row> {
     let (lab, client) = (Lab::clean(), Client::try_default().await.unwrap());

@@ -3,6 +3,7 @@
 // Everything here is a test, where a panic is the way to fail.
 #![allow(clippy::panic, clippy::unwrap_used, clippy::expect_used)]
 
+mod arbiter;
 mod drain;
 mod fleet;
 mod host;
@@ -22,11 +23,12 @@ async fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let (name, choices) = arguments.split_first().expect("usage: bench NAME [SCENARIO...]");
     let rows = match name.as_str() {
+        "arbiter" => arbiter::run().await,
         "drain" => drain::run(choices).await,
         "fleet" => fleet::run().await,
         "host" => host::run().await,
         "keystone" => keystone::run().await,
-        _ => panic!("there is no benchmark {name}; there are drain, fleet, host and keystone"),
+        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, host and keystone"),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

@@ -6,6 +6,8 @@ use drover_e2e::{Lab, sh};
 use drover_rpc::tls::Identity;
 use serde_json::Value;
 
+use crate::Row;
+
 pub const IDLE_TIME: Duration = Duration::from_secs(20);
 
 pub fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> f64 {
@@ -16,6 +18,11 @@ pub fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> f64
 
 pub fn rounded(number: f64) -> Value {
     ((number * 100.0).round() / 100.0).into()
+}
+
+/// For a table of single figures.
+pub fn row(what: impl Into<String>, value: f64) -> Row {
+    vec![("measure", what.into().into()), ("value", rounded(value))]
 }
 
 /// `VmRSS` for now, or `VmHWM` for the peak, of a program that `hack/lab` knows.
