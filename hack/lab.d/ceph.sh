@@ -47,13 +47,13 @@ END
 # This machine's Ceph, with the Python that its command needs and the few tools that the arbiter's pod uses.
 build_ceph_image() {
     local root=$lab/images/ceph container modules=/usr/lib/python3/dist-packages
-    local files=(/usr/bin/{bash,ceph,ceph-mon,cp,env,mv,python3*[0-9],rm,sleep,timeout} /usr/lib/python3.*[0-9]
+    local files=(/usr/bin/{bash,ceph,ceph-mon,cp,env,mv,python3,python3.*[0-9],rm,sleep,timeout} /usr/lib/python3.*[0-9]
         /usr/lib/*/ceph/{erasure-code,compressor} "$modules"/{ceph_argparse.py,ceph_daemon.py,prettytable*,rados*,wcwidth*})
     mkdir "$root"
     cp --recursive --no-dereference --parents --target-directory "$root" "${files[@]}"
     rm -rf "$root"/usr/lib/python3.*/{config-*,test}
-    find "$root" -type f \( -name '*.so' -o -path '*/bin/*' \) -exec ldd {} + 2>/dev/null | grep -oP '\s\K/\S+' | sort -u |
-        xargs cp --dereference --parents --target-directory "$root" || [[ -d $root/lib ]]
+    find "$root" -type f \( -name '*.so' -o -path '*/bin/*' \) ! -name ceph -exec ldd {} + | grep -oP '\s\K/\S+' | sort -u |
+        xargs cp --dereference --parents --target-directory "$root"
     container=$(build from scratch)
     build copy --quiet "$container" "$root" /
     build commit --quiet --rm "$container" "docker-archive:$lab/images/ceph.tar:localhost/ceph:lab" >/dev/null

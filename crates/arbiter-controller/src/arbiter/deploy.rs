@@ -26,10 +26,8 @@ impl Pass<'_> {
         let offered = manifests::addresses(&*site.ensure(&site.services, &service).await?, options);
         let Some(address) = stored.address else {
             self.status.address = offered.first().copied();
-            return Ok(Some(Finding::no(
-                reason::WAITING,
-                format!("Waiting for an IPv4 address on the remote Service {name}"),
-            )));
+            let message = format!("Waiting for an IPv4 address on the remote Service {name}");
+return Ok(offered.is_empty().then(|| Finding::no(reason::WAITING, message)));
         };
 
         let monitor = Monitor { arbiter: self.arbiter, source, id, name, address, rejoins: stored.rejoins };
