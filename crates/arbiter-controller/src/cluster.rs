@@ -76,7 +76,9 @@ impl Reconciler for Clusters<'_> {
         }
         let mut news = context.news.subscribe();
         let secret = context.secrets.get(&cluster.namespace().unwrap_or_default(), &cluster.secret_name()).await?;
-        let needed = secret.as_ref().filter(|secret| is_needed(secret, &users, Timestamp::now()));
+        // One that does not work is of no use to keep, and may be deleted in order to be replaced.
+        let is_useless = matches!(status.conditions.reason(READY), Some("InvalidKubeconfig" | "Unauthorized"));
+        let needed = secret.as_ref().filter(|secret| !is_useless && is_needed(secret, &users, Timestamp::now()));
         if self.guard(cluster, status, needed.map(|secret| secret.name_any())).await? {
             return Ok(Next::OnChange);
         }

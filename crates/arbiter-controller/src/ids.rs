@@ -12,6 +12,8 @@ use crate::rook::CephCluster;
 const PREFIX: &str = "arbiter.ceph.c5c3.io/";
 /// The owner of an ID whose monitor may still be in the monmap, or even come back.
 const LOST: &str = "lost";
+/// Names the one voting arbiter that may restart. Two that went together would each count on the other's vote.
+const RESTARTING: &str = "ceph.c5c3.io/restarting";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -45,6 +47,19 @@ pub fn unlisted(cluster: &CephCluster) -> Vec<&str> {
     claims(cluster).map(|(id, _)| id).filter(|id| !is_listed(cluster, id)).collect()
 }
 
+pub fn restarting(cluster: &CephCluster) -> Option<&str> {
+    cluster
+        .annotations()
+        .get(RESTARTING)
+        .map(String::as_str)
+        .filter(|id| owner_of(cluster, id).is_some_and(|owner| owner != LOST))
+}
+
+/// The merge patch that gives the turn to restart to `id`, or to nobody.
+pub fn restart_patch(id: Option<&str>) -> Value {
+    json!({"metadata": {"annotations": {RESTARTING: id}}})
+}
+
 /// The ID that `owner` has, or else the first one that is free and not `taken`.
 pub fn choose(cluster: &CephCluster, owner: &str, prefix: &str, taken: &[String]) -> Result<String, Error> {
     let is_free = |id: &String| !taken.contains(id) && !is_listed(cluster, id) && owner_of(cluster, id).is_none();
@@ -74,8 +89,9 @@ pub fn patch(cluster: &CephCluster, owner: &str, id: &str, standing: Standing) -
     }
     let others = cluster.spec.mon.external_ids.iter().map(String::as_str).filter(|other| *other != id);
     let ids: Vec<_> = others.chain(listed.then_some(id)).collect();
+    let still_restarting = restarting(cluster).filter(|other| *other != id || claimant == Some(owner));
     Ok(Some(json!({
-        "metadata": {"annotations": {format!("{PREFIX}{id}"): claimant}},
+        "metadata": {"annotations": {format!("{PREFIX}{id}"): claimant, RESTARTING: still_restarting}},
         "spec": {"mon": {"externalMonIDs": ids}},
     })))
 }
@@ -107,6 +123,6 @@ mod tests {
         assert!(patch("ext-b", Standing::Listed).is_err());
         let released = patch("ext-c", Standing::Released).unwrap().unwrap();
         assert_eq!(released["spec"]["mon"]["externalMonIDs"], json!(["ext-a"]));
-        assert_eq!(released["metadata"]["annotations"], json!({"arbiter.ceph.c5c3.io/ext-c": null}));
+        assert_eq!(released["metadata"]["annotations"], json!({"arbiter.ceph.c5c3.io/ext-c": null, RESTARTING: null}));
     }
 }

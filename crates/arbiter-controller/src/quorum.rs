@@ -24,7 +24,7 @@ const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const BANNER: &[u8; 8] = b"ceph v2\n";
 const BANNER_TIME: Duration = Duration::from_secs(3);
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Quorum {
     /// Empty during an election, and when too few monitors are left.
     #[serde(rename = "quorum")]
@@ -32,13 +32,13 @@ pub struct Quorum {
     monmap: Monmap,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct Monmap {
     epoch: u64,
     mons: Vec<Member>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct Member {
     rank: i64,
     name: String,
@@ -76,14 +76,24 @@ impl Quorum {
         self.monmap.mons.iter().map(|member| &*member.name).filter(|name| !self.includes(name)).collect()
     }
 
-    pub fn survives_restart_of(&self, id: &str) -> bool {
-        self.voters().filter(|voter| *voter != id).count() > self.monmap.mons.len() / 2
+    /// As it will be once `id` has stopped.
+    pub fn without_vote_of(mut self, id: &str) -> Self {
+        self.ranks.retain(|rank| !self.monmap.mons.iter().any(|member| member.rank == *rank && member.name == id));
+        self
+    }
+
+    pub fn survives_restart_of(&self, id: &str, leaving: &[&str]) -> bool {
+        let others: Vec<_> = leaving.iter().copied().filter(|other| *other != id).collect();
+        self.clone().without_vote_of(id).survives(|name| others.contains(&name) && self.includes(name))
     }
 
     /// Whether it would stand without `id`, whichever of the others that are `leaving` go first.
     pub fn survives_removal_of(&self, id: &str, leaving: &[&str]) -> bool {
         // The worst order takes those that vote, and leaves those that are down in the monmap.
-        let goes = |name: &str| name == id || (leaving.contains(&name) && self.includes(name));
+        self.survives(|name| name == id || (leaving.contains(&name) && self.includes(name)))
+    }
+
+    fn survives(&self, goes: impl Fn(&str) -> bool) -> bool {
         let members = self.monmap.mons.iter().filter(|member| !goes(&member.name)).count();
         self.voters().filter(|voter| !goes(voter)).count() > members / 2
     }
@@ -137,8 +147,9 @@ pub mod tests {
 
     #[test]
     fn a_restart_needs_more_slack_than_a_removal() {
-        assert!(quorum("ABX").survives_restart_of("x") && !quorum("AbX").survives_restart_of("x"));
-        assert!(quorum("ABcX").survives_removal_of("x", &[]) && !quorum("ABcX").survives_restart_of("x"));
+        assert!(quorum("ABX").survives_restart_of("x", &[]) && !quorum("AbX").survives_restart_of("x", &[]));
+        assert!(quorum("ABCdXY").survives_restart_of("x", &[]) && !quorum("ABcXY").survives_restart_of("x", &["y"]));
+        assert!(quorum("ABcX").survives_removal_of("x", &[]) && !quorum("ABcX").survives_restart_of("x", &[]));
     }
 
     proptest! {

@@ -53,9 +53,16 @@ impl CephCluster {
         self.status.as_ref().map_or("", |status| &status.phase)
     }
 
+    fn allowed_namespaces(&self) -> impl Iterator<Item = &str> {
+        self.annotations()
+            .get(ALLOWED_NAMESPACES_ANNOTATION)
+            .into_iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+    }
+
     fn allows(&self, namespace: &str) -> bool {
-        let listed = self.annotations().get(ALLOWED_NAMESPACES_ANNOTATION).into_iter().flat_map(|list| list.split(','));
-        listed.chain(self.metadata.namespace.as_deref()).any(|allowed| allowed.trim().eq_ignore_ascii_case(namespace))
+        self.allowed_namespaces().chain(self.metadata.namespace.as_deref()).any(|it| it.eq_ignore_ascii_case(namespace))
     }
 
     /// The setting under which Rook ignores `externalMonIDs`, if it has one.
@@ -128,9 +135,14 @@ impl Rook {
         let absent = || Error::blocked("CephClusterMissing", format!("There is no CephCluster {namespace}/{name}"));
         let cluster = self.cluster_of(arbiter).ok_or_else(absent)?;
         if !cluster.allows(&own) {
+            // The reader will paste this into a shell.
+            let is_name =
+                |text: &&str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+            let list = cluster.allowed_namespaces().filter(is_name).chain([&*own]).collect::<Vec<_>>().join(",");
             let message = format!(
                 "An arbiter is given the key to all of Ceph, so the owner of CephCluster {namespace}/{name} must allow \
-                 it: kubectl --namespace {namespace} annotate cephcluster {name} {ALLOWED_NAMESPACES_ANNOTATION}={own}"
+                 it: kubectl --namespace {namespace} annotate --overwrite cephcluster {name} \
+                 {ALLOWED_NAMESPACES_ANNOTATION}={list}"
             );
             return Err(Error::blocked("NotAllowed", message));
         }

@@ -26,7 +26,7 @@ fn invalid(cause: impl std::fmt::Display) -> InvalidKubeconfig {
     InvalidKubeconfig(cause.to_string())
 }
 
-/// The first thing in the current context that would run a command, read a file or get around [`Egress`].
+/// The first thing in the current context that would run a command, read a file, or get around [`Egress`] or TLS.
 fn forbidden_field(file: &Kubeconfig) -> Option<&'static str> {
     let current = file.contexts.iter().find(|named| Some(&named.name) == file.current_context.as_ref())?;
     let context = current.context.as_ref()?;
@@ -42,6 +42,7 @@ fn forbidden_field(file: &Kubeconfig) -> Option<&'static str> {
         ("client-key", user.client_key.is_some()),
         ("certificate-authority", cluster.certificate_authority.is_some()),
         ("proxy-url", cluster.proxy_url.is_some()),
+        ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
     ];
     fields.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
 }
@@ -117,6 +118,7 @@ mod tests {
         for (cluster, cause) in [
             (&*format!("{server}, certificate-authority: a"), "certificate-authority"),
             (&format!("{server}, proxy-url: 'http://a'"), "proxy-url"),
+            (&format!("{server}, insecure-skip-tls-verify: true"), "insecure-skip-tls-verify"),
             ("server: 'http://192.0.2.1'", "https"),
             ("server: 'https://[::1]:6443'", "loopback"),
         ] {

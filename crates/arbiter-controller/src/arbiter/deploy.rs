@@ -8,8 +8,9 @@ use super::Pass;
 use super::health::Health;
 use super::summary::reason;
 use crate::error::Error;
+use crate::ids;
 use crate::manifests::{self, Monitor, REVISION_ANNOTATION};
-use crate::rook::Source;
+use crate::rook::{CephCluster, Source};
 use crate::site::Site;
 
 impl Pass<'_> {
@@ -22,12 +23,20 @@ impl Pass<'_> {
             return Err(Error::blocked("ClusterReplaced", message));
         }
 
+        // The kubeconfig may have come to lead to another cluster, which must not be sent the key.
+        if let Some(address) = stored.address.filter(|_| stored.in_monmap && health.deployment.is_none())
+            && crate::quorum::knock(address, self.context.egress).await.is_ok()
+        {
+            let message = format!("A monitor answers at {address}, but the remote site has no Deployment {name}");
+            return Err(Error::blocked("RunningElsewhere", message));
+        }
+
         let service = manifests::service(name, options, stored.address, site.services.get(name).as_deref());
         let offered = manifests::addresses(&*site.ensure(&site.services, &service).await?, options);
         let Some(address) = stored.address else {
             self.status.address = offered.first().copied();
             let message = format!("Waiting for an IPv4 address on the remote Service {name}");
-return Ok(offered.is_empty().then(|| Finding::no(reason::WAITING, message)));
+            return Ok(offered.is_empty().then(|| Finding::no(reason::WAITING, message)));
         };
 
         let monitor = Monitor { arbiter: self.arbiter, source, id, name, address, rejoins: stored.rejoins };
@@ -38,19 +47,18 @@ return Ok(offered.is_empty().then(|| Finding::no(reason::WAITING, message)));
         match &health.deployment {
             // Listing the ID sets Rook to work, and until that ends it may take the monitor for a stranger.
             None if !is_rook_ready && !stored.in_monmap => return Ok(None),
-            // The kubeconfig may have come to lead to another cluster.
-            None if stored.in_monmap && crate::quorum::knock(address, self.context.egress).await.is_ok() => {
-                let message = format!("A monitor answers at {address}, but the remote site has no Deployment {name}");
-                return Err(Error::blocked("RunningElsewhere", message));
-            }
             Some(found) => {
                 let wanted = deployment["metadata"]["annotations"][REVISION_ANNOTATION].as_str();
                 let restarts = found.annotations().get(REVISION_ANNOTATION).map(String::as_str) != wanted;
-                if restarts && !can_restart(health, id, is_rook_ready) {
+                if restarts && !self.begin_restart(&source.cluster, health, id).await? {
                     return Ok(Some(Finding::yes(
                         "RestartPending",
                         "A change waits until Ceph can spare this monitor",
                     )));
+                }
+                let is_back = health.pod_revision() == wanted && health.quorum().is_some_and(|it| it.includes(id));
+                if is_back && !restarts && ids::restarting(&source.cluster) == Some(id) {
+                    self.context.rook.clusters.patch(&source.cluster, ids::restart_patch(None)).await?;
                 }
             }
             None => {}
@@ -67,14 +75,25 @@ return Ok(offered.is_empty().then(|| Finding::no(reason::WAITING, message)));
         }
         Ok(None)
     }
-}
 
-/// Rook restarts its own monitors while it is not ready.
-fn can_restart(health: &Health, id: &str, is_rook_ready: bool) -> bool {
-    match health.quorum() {
-        Some(quorum) if quorum.includes(id) => is_rook_ready && quorum.survives_restart_of(id),
-        // It may be in the very election that needs it.
-        Some(quorum) => quorum.stands() || quorum.is_blank(),
-        None => !health.is_running(),
+    /// Returns whether the monitor may restart now. One that votes takes the turn to do so.
+    async fn begin_restart(&self, cluster: &CephCluster, health: &Health, id: &str) -> Result<bool, Error> {
+        // Rook restarts its own monitors while it is not ready.
+        let is_rook_ready = self.status.conditions.is_true(CEPH_CLUSTER_READY);
+        let is_cut_off = health.is_long_absent && is_rook_ready;
+        match health.quorum() {
+            Some(quorum) if quorum.includes(id) => {
+                let may = is_rook_ready
+                    && ids::restarting(cluster).is_none_or(|other| other == id)
+                    && quorum.survives_restart_of(id, &ids::unlisted(cluster));
+                if may {
+                    self.context.rook.clusters.patch(cluster, ids::restart_patch(Some(id))).await?;
+                }
+                Ok(may)
+            }
+            // It may be in the very election that needs it.
+            Some(quorum) => Ok(quorum.stands() || quorum.is_blank() || is_cut_off),
+            None => Ok(!health.is_running()),
+        }
     }
 }

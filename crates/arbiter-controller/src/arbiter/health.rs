@@ -13,7 +13,7 @@ use kube::ResourceExt;
 
 use super::summary::reason;
 use crate::error::{Error, quote};
-use crate::manifests::{CLIENT_CONTAINER, MONITOR_CONTAINER};
+use crate::manifests::{CLIENT_CONTAINER, MONITOR_CONTAINER, REVISION_ANNOTATION};
 use crate::quorum::{self, Quorum};
 use crate::site::Site;
 
@@ -31,6 +31,8 @@ pub struct Health {
     pub knock: Option<Result<(), String>>,
     /// Known for sure.
     pub is_out_of_monmap: bool,
+    /// It has not been seen in quorum for longer than any election takes.
+    pub is_long_absent: bool,
 }
 
 fn container<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
@@ -83,7 +85,15 @@ impl Health {
         let is_out_of_monmap =
             matches!(&answer, Some(Ok(quorum)) if quorum.stands() && quorum.address_of(id).is_none());
         let deployment = site.and_then(|site| site.deployments.get(name));
-        Self { is_site_up: site.is_some(), deployment, pod, answer, knock, is_out_of_monmap }
+        let was_absent = status.conditions.get(IN_QUORUM).is_some_and(|last| {
+            last.status != "True" && Timestamp::now().duration_since(last.last_transition_time.0) > JOIN_TIME
+        });
+        let is_long_absent = was_absent && !matches!(&answer, Some(Ok(quorum)) if quorum.includes(id));
+        Self { is_site_up: site.is_some(), deployment, pod, answer, knock, is_out_of_monmap, is_long_absent }
+    }
+
+    pub fn pod_revision(&self) -> Option<&str> {
+        Some(self.pod.as_ref()?.annotations().get(REVISION_ANNOTATION)?)
     }
 
     pub fn quorum(&self) -> Option<&Quorum> {

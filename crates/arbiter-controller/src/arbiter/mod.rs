@@ -80,8 +80,14 @@ impl Pass<'_> {
         self.keep_inline_cluster(cluster).await?;
         let site = self.report_site(cluster, site);
         let source = self.read_rook().await?;
-        if let Some(source) = &source {
-            self.reserve_id(source, site.is_some()).await?;
+        match &source {
+            Some(source) => match self.reserve_id(source, site.is_some()).await {
+                Err(error @ Error::Blocked { .. }) => {
+                    self.status.conditions.set(CEPH_CLUSTER_CONFIGURED, error.finding())
+                }
+                result => result?,
+            },
+            None => self.status.conditions.remove(CEPH_CLUSTER_CONFIGURED),
         }
         let health = self.observe(site).await;
         // Its store is now useless, and counting the rejoin gives it another.

@@ -8,9 +8,11 @@ use drover_api::ceph::arbiter::{CEPH_CLUSTER_CONFIGURED, SITE_LOST_ANNOTATION};
 use drover_api::ceph::{RemoteCluster, State};
 use drover_api::condition::Finding;
 use drover_runtime::{Next, key};
+use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::Pass;
+use super::health::Health;
 use super::summary::{self, reason};
 use crate::context::FINALIZER;
 use crate::error::Error;
@@ -37,6 +39,8 @@ enum Step {
 struct Seen<'a> {
     quorum: Option<&'a Quorum>,
     is_running: bool,
+    /// It has just started, and may enter the monmap at any moment.
+    is_joining: bool,
     was_in_monmap: bool,
     /// The other monitors that are unlisted. `None` if the CephCluster is gone.
     leaving: Option<Vec<&'a str>>,
@@ -46,10 +50,13 @@ fn decide(id: &str, seen: &Seen) -> Step {
     let step = match seen.quorum {
         Some(quorum) if quorum.stands() => match quorum.address_of(id) {
             None => Step::TearDown,
-            Some(_) if quorum.survives_removal_of(id, seen.leaving.as_deref().unwrap_or_default()) => Step::Unlist,
-            Some(_) => return Step::Stay,
+            Some(_) => match &seen.leaving {
+                Some(leaving) if quorum.survives_removal_of(id, leaving) => Step::Unlist,
+                None if quorum.survives_restart_of(id, &[]) => Step::TearDown,
+                _ => return Step::Stay,
+            },
         },
-        Some(quorum) if seen.was_in_monmap || !quorum.is_blank() => Step::AwaitQuorum,
+        Some(quorum) if seen.was_in_monmap || seen.is_joining || !quorum.is_blank() => Step::AwaitQuorum,
         None if seen.was_in_monmap || seen.is_running => Step::AwaitAnswer,
         _ => Step::TearDown,
     };
@@ -101,10 +108,16 @@ impl Pass<'_> {
         let ceph = self.context.rook.cluster_of(self.arbiter);
         let health = self.observe(site).await;
         let lost = self.arbiter.annotations().get(SITE_LOST_ANNOTATION);
-        if health.quorum().is_none() && lost.is_some_and(|value| value.trim().eq_ignore_ascii_case("true")) {
-            // A monitor that still answers may be voting.
-            if let Some(site) = site.filter(|_| health.knock != Some(Ok(()))) {
-                tear_down(site, name).await?;
+        // The annotation may be left from an outage that is over, so at a site that answers one silence is not enough.
+        let is_silent = site.is_none() || (health.is_long_absent && !health.quorum().is_some_and(Quorum::stands));
+        if is_silent && lost.is_some_and(|value| value.trim().eq_ignore_ascii_case("true")) {
+            match site {
+                // It may be voting.
+                Some(site) if health.quorum().is_none() && health.knock == Some(Ok(())) => {
+                    site.ensure(&site.config_maps, &manifests::leaving(name)).await?;
+                }
+                Some(site) => tear_down(site, name).await?,
+                None => {}
             }
             return Ok(Ok(Standing::Lost));
         }
@@ -115,9 +128,12 @@ impl Pass<'_> {
             return Ok(Err(Finding::unknown("SiteUnreachable", message)));
         };
 
+        let restarting = ceph.as_deref().and_then(ids::restarting).filter(|other| *other != id);
+        let quorum = health.quorum().map(|quorum| quorum.clone().without_vote_of(restarting.unwrap_or_default()));
         let seen = Seen {
-            quorum: health.quorum(),
+            quorum: quorum.as_ref(),
             is_running: health.is_running(),
+            is_joining: health.has_just_started(Timestamp::now()),
             was_in_monmap: self.status.in_monmap,
             leaving: ceph.as_deref().map(ids::unlisted),
         };
@@ -152,23 +168,34 @@ impl Pass<'_> {
                     self.status.conditions.set(CEPH_CLUSTER_CONFIGURED, super::listed(id));
                 }
                 site.delete(&site.config_maps, &manifests::leaving_name(name)).await?;
+                self.keep_running(site, &health).await?;
                 let absent = seen.quorum.map(Quorum::absentees).unwrap_or_default().join(", ");
                 Finding::no(
                     "NeededForQuorum",
                     format!("Ceph would lose quorum without {id}. Waiting for these monitors to return: {absent}"),
                 )
             }
-            (Step::AwaitQuorum, _) => Finding::no(reason::LEAVING, "Waiting for Ceph to have quorum"),
-            (Step::AwaitAnswer, _) => {
-                if health.deployment.is_none()
-                    && let Some(source) = self.read_rook().await?
-                {
-                    site.ensure(&site.config_maps, &manifests::leaving(name)).await?;
-                    self.deploy(site, &source, &health).await?;
+            (step @ (Step::AwaitQuorum | Step::AwaitAnswer), _) => {
+                site.ensure(&site.config_maps, &manifests::leaving(name)).await?;
+                self.keep_running(site, &health).await?;
+                if step == Step::AwaitQuorum {
+                    Finding::no(reason::LEAVING, format!("Waiting for {id} to see a quorum. {way_out}"))
+                } else {
+                    Finding::unknown(
+                        "CephSilent",
+                        format!("Ceph cannot be asked whether {id} is in the monmap. {way_out}"),
+                    )
                 }
-                Finding::unknown("CephSilent", format!("Ceph cannot be asked whether {id} is in the monmap. {way_out}"))
             }
         }))
+    }
+
+    /// A deletion can wait for days, and just while the monitor matters most.
+    async fn keep_running(&mut self, site: &Site, health: &Health) -> Result<(), Error> {
+        if let Some(source) = self.read_rook().await? {
+            self.deploy(site, &source, health).await?;
+        }
+        Ok(())
     }
 }
 
@@ -179,7 +206,10 @@ mod tests {
 
     fn step(letters: Option<&str>, was_in_monmap: bool, leaving: Option<&[&str]>) -> Step {
         let (quorum, leaving) = (letters.map(quorum), leaving.map(Vec::from));
-        decide("x", &Seen { quorum: quorum.as_ref(), is_running: quorum.is_some(), was_in_monmap, leaving })
+        decide(
+            "x",
+            &Seen { quorum: quorum.as_ref(), is_running: quorum.is_some(), is_joining: false, was_in_monmap, leaving },
+        )
     }
 
     #[test]
@@ -209,6 +239,20 @@ mod tests {
         assert_eq!(step(None, false, Some(&[])), Step::TearDown);
         assert_eq!(step(Some(""), false, Some(&[])), Step::TearDown);
         assert_eq!(step(Some("abx"), true, None), Step::TearDown);
-        assert_eq!(step(Some("AbX"), true, None), Step::Stay);
+        assert_eq!(step(Some("ABX"), true, None), Step::TearDown);
+        assert_eq!(step(Some("ABCdXy"), true, None), Step::Stay);
+    }
+
+    #[test]
+    fn a_monitor_that_is_copying_the_store_is_waited_for() {
+        let blank = quorum("");
+        let seen = Seen {
+            quorum: Some(&blank),
+            is_running: true,
+            is_joining: true,
+            was_in_monmap: false,
+            leaving: Some(vec![]),
+        };
+        assert_eq!(decide("x", &seen), Step::AwaitQuorum);
     }
 }

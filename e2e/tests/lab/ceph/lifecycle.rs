@@ -32,6 +32,9 @@ fn the_manuals_arbiter_breaks_a_tie_and_stays_while_it_is_needed() {
     assert!(lab.get(&object)["status"]["message"].as_str().unwrap().ends_with("a, b"));
     assert_eq!((remote_pods(), listed_ids(), quorum()), (pod, "ext-a".into(), "c d ext-a".into()));
 
+    sh!("{SITE} delete secrets --selector ceph.c5c3.io/monitor");
+    until("it still heals", || remote_objects().contains("secret/"));
+
     sh!("lab start mon-a; lab start mon-b");
     await_removed(&lab, &object);
 }
@@ -51,6 +54,26 @@ fn two_arbiters_get_their_own_ids_and_leave_on_their_own() {
     await_joined(&lab, "one", "a b c d ext-a ext-b");
     await_joined(&lab, "two", "a b c d ext-a ext-b");
     assert_eq!(status("two", "address"), "10.78.0.9:3300");
+
+    // Four of six would be left without one of them, and three without both.
+    sh!("lab kill mon-a");
+    becomes("b c d ext-a ext-b", quorum);
+    let old = remote_pods();
+    let limit = json!({"spec": {"deployment": {"resources": {"limits": {"memory": "1Gi"}}}}});
+    sh!("{ROOK} patch remotearbiter one two --type merge --patch '{limit}'");
+    until("both have restarted", || {
+        let pods = remote_pods();
+        let is_fresh = |pod: &&str| !old.contains(pod);
+        if pods.lines().filter(is_fresh).count() == 2 {
+            return true;
+        }
+        let deleted = sh!("{SITE} get pods -o 'jsonpath={{..deletionTimestamp}}'");
+        assert!(deleted.split_whitespace().count() < 2 && !pods.is_empty(), "both are down at once");
+        false
+    });
+    sh!("lab start mon-a");
+    await_joined(&lab, "two", "a b c d ext-a ext-b");
+    until("the turn is given back", || !sh!("{ROOK} get cephcluster my-cluster -o yaml").contains("restarting"));
 
     let (stays, goes) = (status("two", "monId"), status("one", "remoteName"));
     sh!("{ROOK} delete remotearbiter one --timeout 3m");
