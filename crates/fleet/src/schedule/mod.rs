@@ -126,6 +126,10 @@ fn is_cheap_to_share<'a>(flights: impl Iterator<Item = &'a Flight<'a>>, link: &L
         <= link.rate * CHEAP_TO_SHARE
 }
 
+fn place_in_queue(cost: Cost, link: &Link) -> u64 {
+    (Flight { cost, departure: None }.seconds_left(link) * 1e6) as u64
+}
+
 /// Chooses which of one source's `waiting` moves start now, as indices. The quickest go first.
 pub fn admit<'a>(
     flights: &[Flight],
@@ -144,7 +148,7 @@ pub fn admit<'a>(
     let mut flights = flights.to_vec();
     let mut queue: Vec<_> =
         waiting.iter().map(|(cost, to)| (Flight { cost: *cost, departure: None }, *to)).enumerate().collect();
-    queue.sort_by_cached_key(|(_, (next, _))| (next.seconds_left(link) * 1e6) as u64);
+    queue.sort_by_cached_key(|(_, (next, _))| place_in_queue(next.cost, link));
 
     let mut admitted = Vec::new();
     for (index, (next, destination)) in queue {

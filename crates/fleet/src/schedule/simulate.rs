@@ -3,13 +3,15 @@
 use drover_rpc::v1::{Departure, JobStats};
 
 use super::ladder::{Order, Rules};
-use super::{Cost, Flight, Limits, Link, Traffic, admit, pace};
+use super::{Cost, Flight, Limits, Link, Traffic, admit, pace, place_in_queue};
 
 const SHORTEST_STEP: f64 = 0.05;
 /// Longer drains are simulated in longer steps, so that a prediction takes about the same time at any size.
 const STEPS_PER_MOVE: f64 = 20.0;
 /// From a move's last byte until libvirt has finished with it.
 const FINISH_SECONDS: f64 = 0.3;
+/// Only the head of the queue is offered at each step, so the time for a prediction grows in line with the guests.
+const OFFERED: usize = 16;
 
 pub struct Job<'a> {
     pub cost: Cost,
@@ -50,16 +52,19 @@ fn simulate_with(
     limits: &Limits,
     mut inspect: impl FnMut(&[(Flight, &str)], &[(Cost, &str)]),
 ) -> Vec<Run> {
-    let rate = link.capped(limits.bandwidth_mib).rate;
+    let capped = link.capped(limits.bandwidth_mib);
+    let rate = capped.rate;
     let mut runs = vec![Run::default(); jobs.len()];
     let (mut waiting, mut models, mut now): (Vec<_>, Vec<Model>, _) = ((0..jobs.len()).collect(), Vec::new(), 0.0);
-    let mut queue: Vec<_> = jobs.iter().map(|job| (job.cost, job.destination)).collect();
+    waiting.sort_by_cached_key(|job| place_in_queue(jobs[*job].cost, &capped));
+    let mut queue: Vec<_> = waiting.iter().map(|job| (jobs[*job].cost, jobs[*job].destination)).collect();
     while !(waiting.is_empty() && models.is_empty()) {
         let mut traffic = Traffic::default();
         for model in &models {
             traffic.add(jobs[model.job].destination);
         }
-        let mut admitted = admit(&flights(&models, jobs), &queue, link, limits, &mut traffic);
+        let mut admitted =
+            admit(&flights(&models, jobs), &queue[..queue.len().min(OFFERED)], link, limits, &mut traffic);
         admitted.sort_unstable();
         for index in admitted.into_iter().rev() {
             let (job, _) = (waiting.remove(index), queue.remove(index));
