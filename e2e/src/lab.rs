@@ -71,7 +71,7 @@ impl Lab {
     }
 
     pub fn configure_drains(&self, settings: &str) {
-        let reads = || sh!("grep -c 'read the settings' $DROVER_LAB/eviction-controller.log");
+        let reads = || attempt!("grep -c 'read the settings' $DROVER_LAB/eviction-controller.log").stdout;
         let before = reads();
         let metadata = json!({"name": "drover-eviction-config", "namespace": "drover-system"});
         self.apply(

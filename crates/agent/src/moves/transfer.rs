@@ -84,7 +84,22 @@ impl Transfer {
             apply(domain, Tuning { bandwidth_mib, post_copy: false, ..self.tuning })?;
         }
         let (flags, parameters) = self.arguments(is_live);
-        Ok(domain.migrate_to_uri3(Some(&format!("qemu+tls://{}/system", self.libvirt_address)), parameters, flags)?)
+        let uri = format!("qemu+tls://{}/system", self.libvirt_address);
+        domain.migrate_to_uri3(Some(&uri), parameters, flags).map_err(|error| self.explain(error))
+    }
+
+    /// If libvirtd dies as it begins to copy a disk, QEMU keeps nodes that libvirt has forgotten, and each later copy
+    /// fails on their names. Only QEMU's monitor removes them, and using that taints the domain, so a person decides.
+    fn explain(&self, error: virt::error::Error) -> Error {
+        let is_left =
+            |disk: &&File| error.message().contains(&format!("nodes with node-name='migration-{}-", disk.target));
+        let Some(File { target, .. }) = self.disks().find(is_left) else { return error.into() };
+        Error::Refused(format!(
+            "libvirtd stopped during an earlier copy of {target}, and left its nodes in QEMU. Restart the guest, or run \
+             on its host: for node in format storage; do virsh qemu-monitor-command {} blockdev-del \
+             '\"node-name\":\"migration-{target}-'$node'\"'; done",
+            self.instance.id
+        ))
     }
 
     fn arguments(&self, is_live: bool) -> (u32, MigrateParameters) {

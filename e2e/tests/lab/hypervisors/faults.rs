@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use drover_e2e::guest::{assert_unharmed, boot_all};
-use drover_e2e::{Guest, Lab, attempt, becomes, sh};
+use drover_e2e::{Guest, Lab, attempt, becomes, sh, until};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -93,7 +93,10 @@ fn round(fault: Fault, random: &mut StdRng) {
     }
     guests.extend(matches!(fault, GuestStarted | GuestMovedIn).then_some(visitor));
 
-    becomes(&0, || lab.domains("hv1").len());
+    becomes(&0, || {
+        follow_advice(&lab);
+        lab.domains("hv1").len()
+    });
     lab.await_reason(&eviction, "Evicting", "Succeeded");
     lab.await_settled();
     assert_unharmed(&guests);
@@ -104,6 +107,19 @@ fn round(fault: Fault, random: &mut StdRng) {
     let copies =
         sh!("cd $DROVER_LAB; find hv?/var/lib/libvirt/images -maxdepth 1 -type f -printf '%f\\n' | sort | uniq -d");
     assert_eq!(copies, "", "a local disk is in two places");
+}
+
+/// Runs the command that a blocker on hv1 gives, if it gives one. Returns whether it did.
+fn follow_advice(lab: &Lab) -> bool {
+    let message = lab.get("eviction/hv1")["status"]["blockers"][0]["message"].clone();
+    let Some((_, command)) = message.as_str().and_then(|message| message.split_once("run on its host: ")) else {
+        return false;
+    };
+    println!("following the advice: {command}");
+    drover_e2e::shell::run("lab on hv1 bash", command).success();
+    sh!("kubectl delete migrations --all");
+    until("it tries again", || lab.condition("eviction/hv1", "Evicting")["reason"] != "Blocked");
+    true
 }
 
 /// Once a QEMU has its guest, killing it would be a crash of the guest and not a fault of the move. So the link is
@@ -142,4 +158,19 @@ fn a_lost_last_answer_leaves_one_copy() {
     sh!("lab on hv2 ip rule delete sport 16514 blackhole");
     assert_eq!(guest.info("State"), "running");
     lab.await_settled();
+}
+
+#[test]
+fn what_a_dying_libvirtd_leaves_in_qemu_is_named_with_its_cure() {
+    let lab = Lab::clean();
+    let guest = Guest::new("scarred").with("DISK", "local");
+    guest.boot("hv1");
+    let node = r#"{"driver": "null-co", "node-name": "migration-vda-storage"}"#;
+    sh!("virsh -c hv1 qemu-monitor-command scarred blockdev-add '{node}'");
+    lab.configure_drains("maxAttempts: 1");
+    let eviction = lab.evict("hv1");
+    lab.await_reason(&eviction, "Evicting", "Blocked");
+    assert!(follow_advice(&lab));
+    lab.await_reason(&eviction, "Evicting", "Succeeded");
+    assert_unharmed(&[guest]);
 }
