@@ -43,6 +43,13 @@ enrolment:
   clientSecret: ""
   agentHostPath: ""
 
+openstack:
+  # A Secret in the release's namespace with an administrator's clouds.yaml. Without one, Nova is left alone.
+  secret: ""
+  cloud: openstack
+  # The key in that Secret with the cloud's private CA, if it has one.
+  caKey: ""
+
 # Each controller's own values override these.
 controllerDefaults:
   enabled: true
@@ -59,6 +66,8 @@ controllers:
   hypervisor:
     # Where OVSNodes are kept. It must exist, and defaults to the release's namespace.
     ovsNamespace: ""
+    # As in docs/nova.md.
+    settings: {}
   eviction:
     # As in docs/draining.md. While this is empty, the ConfigMap is left for you to manage.
     settings: {}

@@ -26,12 +26,16 @@ pub fn by_password(user: &str, password: &str) -> Value {
 }
 
 pub struct Keystone {
-    token: String,
+    pub token: String,
 }
 
 impl Keystone {
+    pub fn admin_password() -> String {
+        sh!(r#"grep -oP 'password: "\K\w+' $DROVER_LAB/keystone/clouds.yaml"#)
+    }
+
     pub fn admin() -> Self {
-        let password = sh!(r#"grep -oP 'password: "\K\w+' $DROVER_LAB/keystone/clouds.yaml"#);
+        let password = Self::admin_password();
         let scope = json!({"project": {"name": "admin", "domain": {"id": "default"}}});
         Self { token: log_in(&by_password("admin", &password), &scope).unwrap() }
     }

@@ -71,9 +71,13 @@ impl Lab {
     }
 
     pub fn configure_drains(&self, settings: &str) {
-        let reads = || attempt!("grep -c 'read the settings' $DROVER_LAB/eviction-controller.log").stdout;
+        self.configure("eviction", settings);
+    }
+
+    pub fn configure(&self, controller: &str, settings: &str) {
+        let reads = || attempt!("grep -c 'read the settings' $DROVER_LAB/{controller}-controller.log").stdout;
         let before = reads();
-        let metadata = json!({"name": "drover-eviction-config", "namespace": "drover-system"});
+        let metadata = json!({"name": format!("drover-{controller}-config"), "namespace": "drover-system"});
         self.apply(
             &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"default": settings}}),
         );

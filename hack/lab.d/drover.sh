@@ -22,6 +22,7 @@ start_controller() {
     for index in "${!controllers[@]}"; do [[ ${controllers[index]} != "$1" ]] || port=$((8081 + index)); done
     if [[ $program == hypervisor-* || $program == eviction-* ]]; then
         flags=(--tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key")
+        if has nova; then flags+=(--openstack-clouds "$lab/nova/clouds.yaml" --openstack-ca "$lab/keystone/ca.crt"); fi
     fi
     # A copy may have been given a kubeconfig of its own.
     [[ -e $lab/$1.conf ]] || cp "$lab/$program.conf" "$lab/$1.conf"
@@ -44,8 +45,13 @@ start_drover() {
     mkdir "$lab/pki"
     certificate drover-ca "$lab/pki/ca"
     certificate client "$lab/pki/client" "$lab/pki/ca" DNS:client.drover.internal
-    in_hub helm template drover "$repo/deploy/chart" --namespace drover-system --show-only 'templates/*rbac.yaml' |
+    in_hub helm template drover "$repo/deploy/chart" --namespace drover-system --show-only 'templates/*rbac.yaml' \
+        --set openstack.secret="$(! has nova || echo clouds)" |
         k apply --server-side -f - >/dev/null
+    if has nova; then
+        k --namespace drover-system create configmap drover-hypervisor-config >/dev/null \
+            --from-literal default='{testFlavor: tiny, testImage: guest, resync: 3s}'
+    fi
     if has hypervisors; then
         for name in "${hosts[@]}"; do
             certificate "$name" "$lab/pki/$name" "$lab/pki/ca" "DNS:$name"

@@ -8,6 +8,15 @@
 #   DEVICES   more XML for its devices
 #   START     no, to leave it stopped
 
+# assemble_guest PATH MIB DIRTY_MIB_PER_S
+assemble_guest() {
+    # Thirteen pages on each of twenty ticks make a MiB.
+    as --32 --defsym PAGES=$(($2 * 256)) --defsym RATE=$(($3 * 13)) "$repo/hack/lab.d/guest.S" -o "$1.o"
+    ld -m elf_i386 -Ttext 0x7c00 --oformat binary "$1.o" -o "$1"
+    rm "$1.o"
+    truncate -s 1M "$1"
+}
+
 guest() {
     local host=$1 name=$2 mib=${3:-32} rate=${4:-1} shared=/var/lib/libvirt/shared disk
     local image=$lab/shared/$name.img
@@ -15,11 +24,7 @@ guest() {
     [[ $mib =~ ^[1-9][0-9]*$ && $rate =~ ^(0|[1-9][0-9]*)$ ]] || die "MIB and DIRTY_MIB_PER_S are whole numbers"
     [[ ! -e $image ]] || die "there is a guest $name already"
 
-    # Thirteen pages on each of twenty ticks make a MiB.
-    as --32 --defsym PAGES=$((mib * 256)) --defsym RATE=$((rate * 13)) "$repo/hack/lab.d/guest.S" -o "$image.o"
-    ld -m elf_i386 -Ttext 0x7c00 --oformat binary "$image.o" -o "$image"
-    rm "$image.o"
-    truncate -s 1M "$image"
+    assemble_guest "$image" "$mib" "$rate"
     case ${DISK:-nbd} in
     nbd)
         on hub qemu-nbd --fork --persistent --shared 0 --format raw --socket "$shared/$name.sock" \

@@ -3,6 +3,8 @@
 
 keystone_url=https://$hub_address:5000/v3
 
+admin_password() { grep -oP 'password: "\K\w+' "$lab/keystone/clouds.yaml"; }
+
 start_keystone() {
     local dir=$lab/keystone
     # Its cache lives in the process, hence one worker. Its own process namespace makes that die with its master.

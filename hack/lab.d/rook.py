@@ -46,7 +46,13 @@ class Rook:
         cluster = json.loads(run(*KUBECTL, "get", "cephcluster/my-cluster", "-ojson"))
         if "status" not in cluster:
             ready = ["--type=merge", "--patch", '{"status": {"phase": "Ready"}}']
-            run(*KUBECTL, "patch", "cephcluster/my-cluster", "--subresource=status", *ready)
+            run(
+                *KUBECTL,
+                "patch",
+                "cephcluster/my-cluster",
+                "--subresource=status",
+                *ready,
+            )
         count = cluster["spec"]["mon"]["count"]
         listed = set(cluster["spec"]["mon"].get("externalMonIDs", []))
         monitors = status["monmap"]["mons"]

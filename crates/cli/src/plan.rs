@@ -68,7 +68,7 @@ pub async fn show(cluster: &Cluster, hypervisor: &Hypervisor, format: Format) ->
         let rows = moves.map(|planned| {
             [
                 planned.instance,
-                planned.destination,
+                planned.destination.unwrap_or_else(|| "Nova's choice".into()),
                 planned.memory,
                 or_dash(planned.disk),
                 or_dash(planned.predicted_duration),

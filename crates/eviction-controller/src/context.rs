@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use drover_api::kvm::hypervisor::TERMINATING;
+use drover_api::kvm::migration::{Operation, SUCCEEDED};
 use drover_api::kvm::{Eviction, Hypervisor, HypervisorStatus, Migration};
 use drover_api::naming::POOL_LABEL;
 use drover_fleet::{Fleet, HostView};
+use drover_openstack::LoginFlags;
 use drover_rpc::credentials::Credentials;
 use drover_rpc::room::Room;
 use drover_runtime::{Cache, Runtime, Settings, Term};
@@ -14,6 +16,7 @@ use futures::StreamExt;
 use kube::ResourceExt;
 
 use crate::metrics::MoveMetrics;
+use crate::nova::{Cloud, Compute};
 use crate::pacer::Sources;
 use crate::settings::Tunables;
 
@@ -53,6 +56,7 @@ pub struct Context {
     pub migrations: Cache<Migration>,
     pub settings: Arc<Settings<Tunables>>,
     pub fleet: Fleet,
+    pub cloud: Option<Cloud>,
     pub sources: Sources,
     pub metrics: MoveMetrics,
     /// Held from counting room and traffic until the Migrations that use them exist, so that drains share one view.
@@ -60,7 +64,13 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(runtime: Runtime, watches: Watches, credentials: Credentials, term: Term) -> Self {
+    pub fn new(
+        runtime: Runtime,
+        watches: Watches,
+        credentials: Credentials,
+        openstack: LoginFlags,
+        term: Term,
+    ) -> Self {
         let Watches { hypervisors, evictions, migrations, settings } = watches;
         let calls = runtime.metrics.clone();
         let fleet = Fleet::new(
@@ -69,8 +79,10 @@ impl Context {
             Arc::new(move |method, result, took| calls.record_call("agent", method, result, took)),
         );
         let metrics = MoveMetrics::register(&runtime.metrics, &evictions, &migrations);
+        let cloud = Cloud::new(&runtime, openstack);
         let (sources, planning) = Default::default();
-        let context = Self { runtime, hypervisors, evictions, migrations, settings, fleet, sources, metrics, planning };
+        let context =
+            Self { runtime, hypervisors, evictions, migrations, settings, fleet, cloud, sources, metrics, planning };
         // Before any reconciler runs, so that a host which has not answered yet is not taken for an unknown one.
         context.hypervisors.all().iter().for_each(|hypervisor| context.follow(&hypervisor.name_any()));
         context
@@ -86,6 +98,28 @@ impl Context {
         if hypervisor.is_none() {
             self.sources.forget(host);
         }
+    }
+
+    /// The host in Nova, if it is Nova's and we have a login.
+    pub fn compute(&self, host: &str) -> Option<Compute<'_>> {
+        Some(self.cloud.as_ref()?.compute(self.hypervisors.get(host)?.nova_host()?))
+    }
+
+    /// The Hypervisor that Nova calls `service_host`.
+    pub fn host_in_nova(&self, service_host: &str) -> Option<String> {
+        self.hypervisors.filter(|it| it.nova_host() == Some(service_host)).first().map(|it| it.name_any())
+    }
+
+    /// How many moves that drains began keep `host` closed.
+    pub fn drain_moves(&self, host: &str) -> usize {
+        let counts = |migration: &Migration| {
+            // One that is over but for a silent host may wait for ever.
+            let reason = migration.status.as_ref().and_then(|status| status.conditions.reason(SUCCEEDED));
+            let is_stranded =
+                migration.operation() == Operation::Finishing && reason != Some(crate::migration::IN_PROGRESS);
+            migration.is_active() && !is_stranded && migration.eviction().is_some() && migration.origin() == Some(host)
+        };
+        self.migrations.filter(counts).len()
     }
 
     pub fn is_closed(&self, host: &str) -> bool {
@@ -150,6 +184,6 @@ pub fn agent_address(hypervisor: &Hypervisor) -> Option<&str> {
     hypervisor.spec.agent_address.as_deref().or_else(|| hypervisor.status.as_ref()?.agent_address.as_deref())
 }
 
-fn pool(hypervisor: &Hypervisor) -> Option<&String> {
+pub fn pool(hypervisor: &Hypervisor) -> Option<&String> {
     hypervisor.labels().get(POOL_LABEL).or_else(|| hypervisor.status.as_ref()?.pool.as_ref())
 }

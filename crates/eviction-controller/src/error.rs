@@ -11,6 +11,8 @@ pub enum Error {
     Kubernetes(#[from] kube::Error),
     #[error(transparent)]
     Agent(#[from] AgentError),
+    #[error(transparent)]
+    OpenStack(#[from] drover_openstack::Error),
 }
 
 impl Failure for Error {
@@ -19,6 +21,7 @@ impl Failure for Error {
             Self::Kubernetes(error) => error.reason(),
             Self::Agent(AgentError::Unavailable(_)) => Some(drover_api::kvm::eviction::reason::HOST_UNAVAILABLE),
             Self::Agent(AgentError::Refused(_)) => Some("AgentRefused"),
+            Self::OpenStack(error) => Some(error.reason()),
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Drains hosts.
 //!
 //! An Eviction decides what moves where and when, and creates a Migration for each move. A Migration carries out one
-//! move. The pacer shares each source's link among its running moves.
+//! move. The pacer shares each source's link among its running moves. Nova's servers are moved by asking Nova.
 
 mod context;
 mod error;
 mod eviction;
 mod metrics;
 mod migration;
+mod nova;
 mod pacer;
 mod settings;
 
@@ -25,6 +26,8 @@ struct Flags {
     runtime: drover_runtime::RuntimeFlags,
     #[command(flatten)]
     credentials: CredentialFlags,
+    #[command(flatten)]
+    openstack: drover_openstack::LoginFlags,
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -35,7 +38,7 @@ async fn main() -> anyhow::Result<()> {
     let watches = Box::pin(Watches::fill(&runtime)).await;
 
     let work = async |term| {
-        let context = &Context::new(runtime.clone(), watches, credentials, term);
+        let context = &Context::new(runtime.clone(), watches, credentials, flags.openstack, term);
         tokio::join!(
             context.follow_hypervisors(),
             eviction::run(context),
@@ -43,6 +46,7 @@ async fn main() -> anyhow::Result<()> {
             migration::record::run(context),
             migration::orphans::run(context),
             pacer::run(context),
+            nova::gate::run(context),
         );
     };
     Box::pin(runtime.lead(work)).await

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use tracing::{debug, info};
 
 use crate::context::Context;
+use crate::nova::job_of;
 
 /// After this long without a move, what was learnt about a host is only a first guess.
 const STALE_AFTER: Duration = Duration::from_secs(5);
@@ -96,6 +97,10 @@ pub fn is_in_flight(context: &Context, migration: &Migration) -> bool {
     else {
         return false;
     };
+    // Only a server's move has no destination at first.
+    if migration.nova().is_some() || migration.destination().is_none() {
+        return migration.operation() != Operation::Finishing;
+    }
     // A move that waits for a silent host must not hold up the others.
     let can_begin = || {
         migration.operation() != Operation::Finishing
@@ -115,7 +120,8 @@ impl Airspace {
         let describe = |migration: &Arc<Migration>| {
             let guest = migration.instance().and_then(|id| view.instance(id));
             let cost = guest.map(|guest| context.sources.cost(&view.name, guest)).unwrap_or_default();
-            (migration.uid().unwrap_or_default(), cost, rules.with(guest.and_then(|guest| guest.policy.as_deref())))
+            let id = job_of(migration, &view).map(|job| job.id.clone()).or_else(|| migration.uid());
+            (id.unwrap_or_default(), cost, rules.with(guest.and_then(|guest| guest.policy.as_deref())))
         };
         let moves = migrations.iter().map(describe).collect();
         Self { view, moves }
@@ -175,9 +181,10 @@ fn learn(context: &Context, airspace: &Airspace) {
 
 async fn give_orders(context: &Context, airspace: &Airspace) {
     let Ok(agent) = context.fleet.agent(&airspace.view.name) else { return };
-    let orders = airspace
-        .paced(context)
-        .filter_map(|(id, rules, bandwidth)| Some((id, rules.order(airspace.view.departures.get(id)?, bandwidth)?)));
+    // Nova steers its own jobs.
+    let ours = |id| airspace.view.departures.get(id).filter(|departure| !departure.destination.is_empty());
+    let orders =
+        airspace.paced(context).filter_map(|(id, rules, bandwidth)| Some((id, rules.order(ours(id)?, bandwidth)?)));
     let give = async |(id, order): (&str, Order)| {
         let result = match order {
             Order::Tune(tuning) => {

@@ -62,6 +62,21 @@ impl Tunables {
         }
     }
 
+    /// Those that differ from their defaults, and that only our own moves follow.
+    pub fn ignored_by_nova(&self) -> impl Iterator<Item = &'static str> {
+        let default = Self::default();
+        let settings = [
+            ("maxPerDestination", self.max_per_destination != default.max_per_destination),
+            ("bandwidth", self.bandwidth_mib != default.bandwidth_mib),
+            ("pause", self.pause != default.pause),
+            ("maxPause", self.max_pause != default.max_pause),
+            ("maxThrottle", self.max_throttle != default.max_throttle),
+            ("postCopy", self.post_copy != default.post_copy),
+            ("connections", self.connections != default.connections),
+        ];
+        settings.into_iter().filter_map(|(name, is_set)| is_set.then_some(name))
+    }
+
     pub fn rules(&self) -> Rules {
         Rules {
             pause_ms: self.pause.min(self.max_pause).as_millis() as u64,

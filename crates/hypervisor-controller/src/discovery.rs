@@ -24,6 +24,14 @@ pub async fn run(context: &Context) {
 async fn discover(context: &Context, name: String) {
     if context.hypervisors.get(&name).is_none() {
         context.fleet.set_address(&name, None);
+        // Deleting a Hypervisor is how an operator lets go of a host that will never finish its drain.
+        while context.cloud.is_some()
+            && context.hypervisors.get(&name).is_none()
+            && let Err(error) = crate::lifecycle::mark_node(context, &name, crate::lifecycle::Hold::None).await
+        {
+            warn!(name, %error, "cannot release a Node; will retry");
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
     }
     while context.hypervisors.get(&name).is_none()
         && let Some(node) = context.nodes.get(&name).filter(|node| node.metadata.deletion_timestamp.is_none())

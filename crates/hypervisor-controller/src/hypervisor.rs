@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_api::kvm::hypervisor::READY;
+use drover_api::kvm::hypervisor::{OFFBOARDED, READY};
 use drover_api::kvm::{Eviction, EvictionSpec, Hypervisor, HypervisorStatus};
 use drover_api::naming;
 use drover_runtime::{Next, Reconciler};
@@ -32,7 +32,7 @@ impl Reconciler for Hypervisors<'_> {
     type Error = kube::Error;
 
     const HEADLINE: &'static str = READY;
-    const ROUTINE: &'static [&'static str] = &["Ready", "Evicting", "Evicted"];
+    const ROUTINE: &'static [&'static str] = &["Ready", "Evicting", "Evicted", "Onboarding", "Offboarded"];
     const CONCURRENCY: u16 = 16;
 
     async fn reconcile(&self, hypervisor: &Hypervisor, status: &mut HypervisorStatus) -> kube::Result<Next> {
@@ -44,7 +44,13 @@ impl Reconciler for Hypervisors<'_> {
         let (view, evictions) =
             (context.fleet.view(&name), context.evictions.filter(|eviction| eviction.closes(&name)));
         status::describe(
-            &Observed { hypervisor, node: node.as_deref(), view: view.as_deref(), evictions: &evictions },
+            &Observed {
+                hypervisor,
+                node: node.as_deref(),
+                view: view.as_deref(),
+                evictions: &evictions,
+                has_openstack: context.cloud.is_some(),
+            },
             status,
         );
         self.keep_maintenance(hypervisor, &evictions).await?;
@@ -58,7 +64,8 @@ impl Reconciler for Hypervisors<'_> {
 }
 
 impl Hypervisors<'_> {
-    /// One Eviction of our own while `spec.maintenance` is set, and none otherwise. Others' are left alone.
+    /// One Eviction of our own while `spec.maintenance` is set or the host is offboarded, and none otherwise.
+    /// Others' are left alone.
     async fn keep_maintenance(&self, hypervisor: &Hypervisor, evictions: &[Arc<Eviction>]) -> kube::Result<()> {
         let name = hypervisor.name_any();
         let is_ours = |eviction: &&Arc<Eviction>| {
@@ -66,10 +73,12 @@ impl Hypervisors<'_> {
                 && eviction.owner_references().iter().any(|owner| Some(&owner.uid) == hypervisor.metadata.uid.as_ref())
         };
         let ours: Vec<_> = evictions.iter().filter(is_ours).collect();
-        match hypervisor.spec.draining_mode() {
-            Some(mode) if ours.is_empty() && hypervisor.metadata.deletion_timestamp.is_none() => {
+        let is_leaving = hypervisor.status.as_ref().is_some_and(|status| status.conditions.get(OFFBOARDED).is_some());
+        let maintenance = hypervisor.spec.draining_mode().map(|mode| format!("spec.maintenance is {mode}"));
+        match maintenance.or_else(|| is_leaving.then(|| "The Node is being terminated".into())) {
+            Some(cause) if ours.is_empty() && hypervisor.metadata.deletion_timestamp.is_none() => {
                 let given = hypervisor.spec.maintenance_reason.clone().filter(|reason| !reason.is_empty());
-                let reason = given.unwrap_or_else(|| format!("spec.maintenance is {mode}"));
+                let reason = given.unwrap_or(cause);
                 let named = ObjectMeta {
                     generate_name: Some(format!("{}-maintenance-", naming::stem(&name))),
                     ..ObjectMeta::default()

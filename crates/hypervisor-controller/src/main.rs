@@ -1,9 +1,11 @@
 //! Discovers hosts, mirrors what their agents report, turns maintenance into Evictions, and enrols the agents.
+//! With OpenStack, it also takes each host into Nova and out again.
 
 mod authority;
 mod discovery;
 mod enrolment;
 mod hypervisor;
+mod lifecycle;
 mod ovs_node;
 mod status;
 
@@ -38,6 +40,8 @@ struct Flags {
     credentials: CredentialFlags,
     #[command(flatten)]
     enrolment: enrolment::EnrolmentFlags,
+    #[command(flatten)]
+    openstack: drover_openstack::LoginFlags,
 }
 
 pub struct Context {
@@ -48,6 +52,7 @@ pub struct Context {
     hypervisors: Cache<Hypervisor>,
     evictions: Cache<Eviction>,
     ovs_nodes: Cache<OvsNode>,
+    cloud: Option<lifecycle::Cloud>,
 }
 
 #[tokio::main(worker_threads = 2)]
@@ -81,11 +86,17 @@ async fn main() -> anyhow::Result<()> {
         hypervisors,
         evictions,
         ovs_nodes,
+        cloud: lifecycle::Cloud::new(&runtime, flags.openstack).await,
     };
 
     let work = async |_| {
         hypervisor::register_metrics(&context);
-        tokio::join!(discovery::run(&context), hypervisor::run(&context), ovs_node::run(&context));
+        tokio::join!(
+            discovery::run(&context),
+            hypervisor::run(&context),
+            ovs_node::run(&context),
+            lifecycle::run(&context)
+        );
     };
     Box::pin(runtime.lead(work)).await
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use drover_api::condition::Finding;
 use drover_api::kvm::eviction::reason::SUCCEEDED;
 use drover_api::kvm::hypervisor::{
-    Capabilities, DomainCapabilities, Instance, LIBVIRT_CONNECTION, Maintenance, OperatingSystem, READY,
-    SPEC_SUPPORTED, TAINTED, TERMINATING,
+    Capabilities, DomainCapabilities, Instance, LIBVIRT_CONNECTION, Maintenance, OFFBOARDED, ONBOARDING,
+    OperatingSystem, READY, SPEC_SUPPORTED, TAINTED, TERMINATING, onboarding,
 };
 use drover_api::kvm::{Eviction, Hypervisor, HypervisorSpec, HypervisorStatus};
 use drover_api::naming::{MIGRATION_ADDRESS_ANNOTATION, POOL_LABEL};
@@ -22,6 +22,7 @@ pub struct Observed<'a> {
     pub view: Option<&'a HostView>,
     /// Those that close the host.
     pub evictions: &'a [Arc<Eviction>],
+    pub has_openstack: bool,
 }
 
 /// Fills in where the host is. The Hypervisor's own word goes before its Node's.
@@ -40,23 +41,26 @@ pub fn locate(hypervisor: &Hypervisor, node: Option<&Node>, agent_port: u16, sta
 }
 
 pub fn describe(seen: &Observed, status: &mut HypervisorStatus) {
-    let terminating = terminating(seen);
+    let terminating = terminating(seen, status);
     // After a restart of the controller, what was known stands until the agent has had its chance to answer.
     if seen.view.is_none_or(|view| view.contact != Contact::Pending) {
-        status.conditions.set(READY, ready(seen, &terminating));
+        status.conditions.set(READY, ready(seen, &terminating, status));
         status.conditions.set(LIBVIRT_CONNECTION, libvirt_connection(seen.view));
     } else if status.conditions.get(READY).is_none() {
         return;
     }
     status.conditions.set(TAINTED, tainted(seen.node));
     status.conditions.set(TERMINATING, terminating);
-    status.conditions.set(SPEC_SUPPORTED, spec_supported(&seen.hypervisor.spec));
+    status.conditions.set(SPEC_SUPPORTED, spec_supported(&seen.hypervisor.spec, seen.has_openstack));
     if let Some(view) = seen.view.filter(|view| view.fault().is_none()) {
         copy_facts(view, status);
     }
 }
 
-fn ready(seen: &Observed, terminating: &Finding) -> Finding {
+fn ready(seen: &Observed, terminating: &Finding, status: &HypervisorStatus) -> Finding {
+    if status.conditions.is_true(OFFBOARDED) {
+        return Finding::no("Offboarded", "The host has left Nova");
+    }
     let Some(view) = seen.view else {
         return Finding::no(
             "NoAgentAddress",
@@ -79,7 +83,13 @@ fn ready(seen: &Observed, terminating: &Finding) -> Finding {
     } else if terminating.holds == Some(true) {
         Finding::no("Terminating", &terminating.message)
     } else {
-        Finding::yes("Ready", "The host can take guests")
+        match status.conditions.get(ONBOARDING).filter(|_| status.service_id.is_some()) {
+            Some(step) if step.status == "True" => Finding::no("Onboarding", &step.message),
+            Some(step) if [onboarding::FAILED, onboarding::ABORTED].contains(&&*step.reason) => {
+                Finding::no("NotOnboarded", &step.message)
+            }
+            _ => Finding::yes("Ready", "The host can take guests"),
+        }
     }
 }
 
@@ -105,7 +115,7 @@ fn tainted(node: Option<&Node>) -> Finding {
     }
 }
 
-fn terminating(seen: &Observed) -> Finding {
+fn terminating(seen: &Observed, status: &HypervisorStatus) -> Finding {
     let says_so = |node: &Node| {
         let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         node.metadata.deletion_timestamp.is_some()
@@ -115,31 +125,46 @@ fn terminating(seen: &Observed) -> Finding {
         Finding::yes("Terminating", "The Node is being terminated")
     } else if seen.hypervisor.spec.maintenance == Some(Maintenance::Termination) {
         Finding::yes("Terminating", "spec.maintenance is termination")
+    } else if seen.node.is_none()
+        && seen.hypervisor.spec.agent_address.is_none()
+        && status.conditions.get(OFFBOARDED).is_some()
+    {
+        Finding::yes("Terminating", "The Node is gone")
     } else {
         Finding::no("InService", "The host is not being terminated")
     }
 }
 
-fn spec_supported(spec: &HypervisorSpec) -> Finding {
+fn spec_supported(spec: &HypervisorSpec, has_openstack: bool) -> Finding {
     let fields = [
         ("maintenance: ha", spec.maintenance == Some(Maintenance::Ha)),
         ("version", spec.version.as_ref().is_some_and(|version| !version.is_empty())),
         ("reboot", spec.reboot),
         ("evacuateOnReboot", spec.evacuate_on_reboot),
+        ("highAvailability", spec.high_availability),
+        ("createCertManagerCertificate", spec.create_cert_manager_certificate),
+        ("installCertificate", spec.install_certificate),
+    ];
+    let for_nova = [
         ("lifecycleEnabled", spec.lifecycle_enabled),
         ("skipTests", spec.skip_tests),
         ("customTraits", !spec.custom_traits.is_empty()),
         ("aggregates", !spec.aggregates.is_empty()),
         ("allowedProjects", !spec.allowed_projects.is_empty()),
-        ("highAvailability", spec.high_availability),
-        ("createCertManagerCertificate", spec.create_cert_manager_certificate),
-        ("installCertificate", spec.install_certificate),
     ];
-    let set: Vec<_> = fields.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect();
-    if set.is_empty() {
-        Finding::yes("Supported", "Every field that is set takes effect")
+    let idle = |fields: &[(&str, bool)], when| {
+        let set: Vec<_> = fields.iter().filter_map(|(name, is_set)| is_set.then_some(*name)).collect();
+        (!set.is_empty()).then(|| format!("These have no effect {when}: {}", set.join(", ")))
+    };
+    let lacking = if has_openstack {
+        (!spec.lifecycle_enabled).then_some("without lifecycleEnabled")
     } else {
-        Finding::no("Unsupported", format!("These have no effect in this version: {}", set.join(", ")))
+        Some("without OpenStack")
+    };
+    let remarks = [idle(&fields, "in this version"), lacking.and_then(|when| idle(&for_nova, when))];
+    match &remarks.into_iter().flatten().collect::<Vec<_>>()[..] {
+        [] => Finding::yes("Supported", "Every field that is set takes effect"),
+        remarks => Finding::no("Unsupported", remarks.join(". ")),
     }
 }
 
@@ -184,7 +209,10 @@ mod tests {
         let view =
             HostView { contact, instances: vec![drover_rpc::v1::Instance::default(); guests], ..HostView::default() };
         let hypervisor = &Hypervisor::new("hv1", HypervisorSpec::default());
-        describe(&Observed { hypervisor, node: None, view: Some(&view), evictions: &[] }, &mut status);
+        describe(
+            &Observed { hypervisor, node: None, view: Some(&view), evictions: &[], has_openstack: false },
+            &mut status,
+        );
         status
     }
 

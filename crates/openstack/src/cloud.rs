@@ -20,6 +20,7 @@ pub struct Cloud {
     pub(crate) login: Value,
     pub(crate) region: Option<String>,
     pub(crate) interface: String,
+    pub(crate) identity_interface: String,
     pub(crate) verify: bool,
     pub(crate) ca: Option<Vec<u8>>,
 }
@@ -83,11 +84,19 @@ impl Cloud {
         })?;
 
         let auth_url = entry.get("auth_url").and_then(http_url);
-        let interface = entry.identity_interface.as_ref().or(entry.interface.as_ref());
+        let interface = |given: Option<&String>| {
+            given
+                .or(entry.interface.as_ref())
+                .map_or("public", String::as_str)
+                .to_lowercase()
+                .trim_end_matches("url")
+                .into()
+        };
         Ok(Self {
             auth_url: with_v3(auth_url.ok_or_else(|| invalid("auth.auth_url must be an http or https URL"))?),
             login: json!({"auth": entry.login()?}),
-            interface: interface.map_or("public", String::as_str).to_lowercase().trim_end_matches("url").into(),
+            interface: interface(None),
+            identity_interface: interface(entry.identity_interface.as_ref()),
             verify: flag("verify", entry.verify.as_ref())? != Some(false)
                 && flag("insecure", entry.insecure.as_ref())? != Some(true),
             region: entry.region_name.filter(|region| !region.is_empty()),
@@ -113,6 +122,9 @@ impl Cloud {
         let mut entry = json!({"auth_type": "v3applicationcredential", "auth": auth, "interface": self.interface});
         if let Some(region) = &self.region {
             entry["region_name"] = json!(region);
+        }
+        if self.identity_interface != self.interface {
+            entry["identity_interface"] = json!(self.identity_interface);
         }
         if !self.verify {
             entry["verify"] = json!(false);

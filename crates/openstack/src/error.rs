@@ -17,6 +17,15 @@ pub enum Error {
 }
 
 impl Error {
+    /// One word, for a condition.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Configuration(_) | Self::Login { .. } => "OpenStackLoginFailed",
+            Self::Refused { status: ..500, .. } => "OpenStackRefused",
+            Self::Unreachable(_) | Self::Refused { .. } => "OpenStackUnavailable",
+        }
+    }
+
     /// Whether the call itself, and not the login before it, was answered with this status.
     pub fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Refused { status, .. } if *status == wanted)

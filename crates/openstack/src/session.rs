@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, Url};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::cloud::with_v3;
@@ -19,12 +20,12 @@ pub struct Session {
     pub cloud: Cloud,
     http: Http,
     /// Held during a login, which the others then share.
-    last_login: tokio::sync::Mutex<Option<(Instant, Result<Login>)>>,
+    last_login: tokio::sync::Mutex<Option<(Instant, Result<Pass>)>>,
     latest: parking_lot::Mutex<Option<Arc<Token>>>,
 }
 
 #[derive(Clone)]
-struct Login {
+struct Pass {
     key: HeaderValue,
     token: Arc<Token>,
 }
@@ -34,6 +35,8 @@ struct Login {
 pub struct Service<'a> {
     session: &'a Session,
     type_: &'static str,
+    /// The value of the header that asks for a microversion.
+    version: Option<&'static str>,
 }
 
 impl Session {
@@ -43,7 +46,11 @@ impl Session {
     }
 
     pub fn identity(&self) -> Service<'_> {
-        Service { session: self, type_: "identity" }
+        self.service("identity", None)
+    }
+
+    pub(crate) fn service(&self, type_: &'static str, version: Option<&'static str>) -> Service<'_> {
+        Service { session: self, type_, version }
     }
 
     pub async fn token(&self) -> Result<Arc<Token>> {
@@ -84,9 +91,9 @@ impl Session {
     }
 
     /// Logs in anew if half of the token's life is over, or if it is the one that was just `rejected`.
-    async fn login(&self, rejected: Option<&HeaderValue>) -> Result<Login> {
+    async fn login(&self, rejected: Option<&HeaderValue>) -> Result<Pass> {
         let mut last = self.last_login.lock().await;
-        let still_stands = |(at, result): &&(Instant, Result<Login>)| match result {
+        let still_stands = |(at, result): &&(Instant, Result<Pass>)| match result {
             Ok(login) => at.elapsed() < login.token.lifetime() / 2 && Some(&login.key) != rejected,
             Err(_) => at.elapsed() < LOGIN_PAUSE,
         };
@@ -96,7 +103,7 @@ impl Session {
         let result = self.authenticate(&self.cloud.login).await.and_then(|answer| {
             match (answer.headers.get("x-subject-token"), Token::deserialize(&answer.body["token"])) {
                 (Some(key), Ok(token)) => {
-                    Ok(Login { key: key.clone(), token: self.latest.lock().insert(token.into()).clone() })
+                    Ok(Pass { key: key.clone(), token: self.latest.lock().insert(token.into()).clone() })
                 }
                 _ => Err(Error::Login { status: answer.status, message: answer.complaint(Some(&self.cloud.login)) }),
             }
@@ -118,9 +125,15 @@ fn join(mut url: Url, path: &[&str], query: &[(&str, &str)]) -> Result<Url> {
 }
 
 impl Service<'_> {
-    fn root(&self, token: &Token) -> Url {
-        // A cloud that is being bootstrapped has no endpoints yet.
-        token.url(self.type_, &self.session.cloud).map_or_else(|| self.session.cloud.auth_url.clone(), with_v3)
+    fn root(&self, token: &Token) -> Result<Url> {
+        let (cloud, type_) = (&self.session.cloud, self.type_);
+        let listed = token.url(type_, cloud);
+        if type_ == "identity" {
+            // A cloud that is being bootstrapped has no endpoints yet.
+            return Ok(listed.map_or_else(|| cloud.auth_url.clone(), with_v3));
+        }
+        let interface = &cloud.interface;
+        listed.ok_or_else(|| Error::Configuration(format!("the catalogue has no {interface} endpoint for {type_}")))
     }
 
     pub async fn call(
@@ -132,10 +145,13 @@ impl Service<'_> {
     ) -> Result<Value> {
         let mut rejected = None;
         loop {
-            let Login { key, token } = self.session.login(rejected.as_ref()).await?;
+            let Pass { key, token } = self.session.login(rejected.as_ref()).await?;
             let mut headers = HeaderMap::new();
             headers.insert("x-auth-token", key.clone());
-            let url = join(self.root(&token), path, query)?;
+            if let Some(version) = self.version {
+                headers.insert("openstack-api-version", HeaderValue::from_static(version));
+            }
+            let url = join(self.root(&token)?, path, query)?;
             let answer = self.session.http.send(method.clone(), &url, headers, body).await?;
             match answer.status {
                 _ if answer.is_success() => return Ok(answer.body),
@@ -164,6 +180,12 @@ impl Service<'_> {
             _ => Ok(()),
         }
     }
+}
+
+/// Reads one field of an answer.
+pub(crate) fn field<T: DeserializeOwned>(answer: &Value, name: &str) -> Result<T> {
+    T::deserialize(&answer[name])
+        .map_err(|error| Error::Unreachable(format!("cannot read {name} in an answer: {error}")))
 }
 
 #[cfg(test)]

@@ -60,7 +60,8 @@ impl Token {
             (wanted, _) => wanted.is_none(),
         };
         let mut endpoints = self.entries(type_).flat_map(|entry| &entry.endpoints);
-        endpoints.find(|endpoint| endpoint.interface == cloud.interface && is_in_region(endpoint))
+        let interface = if type_ == "identity" { &cloud.identity_interface } else { &cloud.interface };
+        endpoints.find(|endpoint| endpoint.interface == *interface && is_in_region(endpoint))
     }
 
     pub(crate) fn url(&self, type_: &str, cloud: &Cloud) -> Option<Url> {

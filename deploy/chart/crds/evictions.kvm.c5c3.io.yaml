@@ -98,7 +98,8 @@ spec:
                 default: []
                 description: |-
                   `Evicting` (False with reason `Succeeded` once the host is empty), `PreflightChecksSucceeded` (every guest has
-                  a destination), `MigratingInstance`, `HypervisorDisabled` and `HypervisorReEnabled`.
+                  a destination), `MigratingInstance`, `HypervisorDisabled` and `HypervisorReEnabled`. With servers of Nova's
+                  also `PolicyHonoured` (False names the settings that Nova does not follow).
                 items:
                   properties:
                     lastTransitionTime:
@@ -149,7 +150,8 @@ spec:
                 items:
                   properties:
                     destination:
-                      description: The Hypervisor that it goes to.
+                      description: The Hypervisor that it goes to. Unset until Nova has chosen one for a server.
+                      nullable: true
                       type: string
                     disk:
                       description: How much local disk is copied, as a quantity.
@@ -166,7 +168,6 @@ spec:
                       nullable: true
                       type: string
                   required:
-                  - destination
                   - instance
                   - memory
                   type: object

@@ -70,15 +70,24 @@ spec:
                 type: string
               aggregates:
                 default: []
-                description: Nova aggregates. Not supported yet.
+                description: >-
+                  The names of Nova aggregates to join. They must exist. Memberships that others
+                  added are kept.
                 items:
+                  maxLength: 255
+                  minLength: 1
                   type: string
+                maxItems: 256
                 type: array
               allowedProjects:
                 default: []
-                description: The projects that may place guests here. Not supported yet.
+                description: |-
+                  The IDs of the only projects that Nova may place servers for here. Empty admits all. It needs Nova's scheduler
+                  filter `AggregateMultiTenancyIsolation`.
                 items:
+                  pattern: ^[A-Za-z0-9_-]{1,64}$
                   type: string
+                maxItems: 256
                 type: array
               createCertManagerCertificate:
                 default: false
@@ -86,9 +95,14 @@ spec:
                 type: boolean
               customTraits:
                 default: []
-                description: Placement traits. Not supported yet.
+                description: >-
+                  Traits for the host's resource provider, such as `CUSTOM_SSD`. Missing ones are
+                  created, and others' are kept.
                 items:
+                  maxLength: 255
+                  pattern: ^CUSTOM_[A-Z0-9_]+$
                   type: string
+                maxItems: 256
                 type: array
               evacuateOnReboot:
                 default: true
@@ -104,7 +118,9 @@ spec:
                 type: boolean
               lifecycleEnabled:
                 default: true
-                description: Onboard the host into Nova. Not supported yet.
+                description: |-
+                  Onboard the host into Nova, keep its traits and aggregates, and offboard it when it terminates.
+                  Off for a discovered host.
                 type: boolean
               maintenance:
                 description: |-
@@ -138,7 +154,7 @@ spec:
                 type: boolean
               skipTests:
                 default: false
-                description: Onboard without a test server. Not supported yet.
+                description: Onboard without a test server.
                 type: boolean
               version:
                 description: The OS version to install. Not supported yet.
@@ -148,6 +164,18 @@ spec:
           status:
             nullable: true
             properties:
+              addedAggregates:
+                description: >-
+                  The aggregates that Drover added the host to, and will take it out of when the
+                  spec no longer has them.
+                items:
+                  type: string
+                type: array
+              addedTraits:
+                description: The traits that Drover added, and will remove when the spec no longer has them.
+                items:
+                  type: string
+                type: array
               agentAddress:
                 description: Where the controllers reach the agent.
                 nullable: true
@@ -173,7 +201,8 @@ spec:
                 default: []
                 description: |-
                   `Ready` (can take guests), `LibVirtConnection`, `Tainted` (the Node has taints), `Terminating` (the Node is
-                  going away) and `SpecSupported` (False names the fields that have no effect).
+                  going away) and `SpecSupported` (False names the fields that have no effect). With OpenStack also `NovaSynced`,
+                  `Onboarding`, `TraitsUpdated`, `AggregatesUpdated` and `Offboarded`.
                 items:
                   properties:
                     lastTransitionTime:
@@ -233,8 +262,13 @@ spec:
                       type: string
                     type: array
                 type: object
+              failedTests:
+                description: Why each test server of this onboarding failed.
+                items:
+                  type: string
+                type: array
               hypervisorId:
-                description: Nova's ID for the hypervisor. Not filled in yet.
+                description: Nova's ID for the hypervisor, which is also its resource provider's.
                 nullable: true
                 type: string
               instances:
@@ -306,8 +340,12 @@ spec:
                   move only within a pool.
                 nullable: true
                 type: string
+              serviceHost:
+                description: What Nova calls the host.
+                nullable: true
+                type: string
               serviceId:
-                description: Nova's ID for the compute service. Not filled in yet.
+                description: Nova's ID for the compute service.
                 nullable: true
                 type: string
             type: object

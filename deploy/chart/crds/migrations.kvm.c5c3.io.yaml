@@ -74,7 +74,9 @@ spec:
               else began. Immutable.
             properties:
               destination:
-                description: The Hypervisor to move it to. Without one, Drover chooses.
+                description: >-
+                  The Hypervisor to move it to. Without one, Drover chooses, or Nova does for a
+                  server of its own.
                 maxLength: 253
                 minLength: 1
                 nullable: true
@@ -232,6 +234,31 @@ spec:
                 description: The guest's memory.
                 nullable: true
                 type: string
+              nova:
+                description: Set if Nova carries the move out.
+                nullable: true
+                properties:
+                  after:
+                    default: 0
+                    description: Nova's migrations up to this ID began before this one.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  migrationId:
+                    description: Nova's ID for the migration.
+                    format: uint64
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  serverGroup:
+                    description: The server's group. Its members move one at a time.
+                    nullable: true
+                    type: string
+                  source:
+                    default: ""
+                    description: What Nova calls the host that the server leaves.
+                    type: string
+                type: object
               operation:
                 description: How far the move has come. `completed`, `failed` and `cancelled` are final.
                 enum:

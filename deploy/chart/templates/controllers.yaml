@@ -5,6 +5,7 @@
 {{- $this := list $ $component }}
 {{- $isAuthority := eq $name "hypervisor" }}
 {{- $enrols := eq $name "eviction" }}
+{{- $clouds := and (or $isAuthority $enrols) $.Values.openstack.secret }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -53,6 +54,13 @@ spec:
             {{- else if $enrols }}
             {{- include (ternary "drover.enrolArgs" "drover.fileArgs" (empty $.Values.enrolment.clientSecret)) $ | nindent 12 }}
             {{- end }}
+            {{- if $clouds }}
+            - --openstack-clouds=/run/openstack/clouds.yaml
+            - {{ print "--openstack-cloud=" $.Values.openstack.cloud | quote }}
+            {{- with $.Values.openstack.caKey }}
+            - --openstack-ca=/run/openstack/{{ . }}
+            {{- end }}
+            {{- end }}
             {{- range $values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -68,9 +76,20 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: admin}, timeoutSeconds: 5, periodSeconds: 2}
           resources: {{ toJson $values.resources }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-      {{- if $enrols }}
-          volumeMounts: [{name: identity, mountPath: /run/drover-token, readOnly: true}]
+      {{- if or $enrols $clouds }}
+          volumeMounts:
+            {{- if $enrols }}
+            - {name: identity, mountPath: /run/drover-token, readOnly: true}
+            {{- end }}
+            {{- if $clouds }}
+            - {name: openstack, mountPath: /run/openstack, readOnly: true}
+            {{- end }}
       volumes:
+      {{- end }}
+      {{- if $clouds }}
+        - {name: openstack, secret: {secretName: {{ quote $clouds }}}}
+      {{- end }}
+      {{- if $enrols }}
         - name: identity
           {{- if $.Values.enrolment.clientSecret }}
           secret: {secretName: {{ $.Values.enrolment.clientSecret }}}

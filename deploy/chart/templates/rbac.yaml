@@ -1,5 +1,5 @@
 {{- define "drover.rules.hypervisor.cluster" }}
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch{{ if .Values.openstack.secret }}, patch{{ end }}]}
 - {apiGroups: [kvm.c5c3.io], resources: [hypervisors], verbs: [list, watch, create]}
 - {apiGroups: [kvm.c5c3.io], resources: [hypervisors/status], verbs: [patch]}
 - {apiGroups: [kvm.c5c3.io], resources: [evictions], verbs: [list, watch, create, delete]}
@@ -49,7 +49,7 @@
 {{- $lease := print "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}"
   "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [" $leaseName "]}" }}
 {{- $settings := print "\n- {apiGroups: [\"\"], resources: [configmaps], resourceNames: [drover-" $name "-config], verbs: [list, watch]}" }}
-{{- if not (hasKey $values "settings") }}{{ $settings = "" }}{{ end }}
+{{- if or (not (hasKey $values "settings")) (and (eq $name "hypervisor") (not $.Values.openstack.secret)) }}{{ $settings = "" }}{{ end }}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -4,4 +4,5 @@
 mod ceph;
 mod hypervisors;
 mod keystone;
+mod nova;
 mod pods;

@@ -11,6 +11,7 @@ pub const PREFLIGHT_CHECKS_SUCCEEDED: &str = "PreflightChecksSucceeded";
 pub const MIGRATING_INSTANCE: &str = "MigratingInstance";
 pub const HYPERVISOR_DISABLED: &str = "HypervisorDisabled";
 pub const HYPERVISOR_RE_ENABLED: &str = "HypervisorReEnabled";
+pub const POLICY_HONOURED: &str = "PolicyHonoured";
 
 /// The reasons of the `Evicting` condition that other programs act on.
 pub mod reason {
@@ -97,7 +98,8 @@ pub struct EvictionStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted_duration: Option<String>,
     /// `Evicting` (False with reason `Succeeded` once the host is empty), `PreflightChecksSucceeded` (every guest has
-    /// a destination), `MigratingInstance`, `HypervisorDisabled` and `HypervisorReEnabled`.
+    /// a destination), `MigratingInstance`, `HypervisorDisabled` and `HypervisorReEnabled`. With servers of Nova's
+    /// also `PolicyHonoured` (False names the settings that Nova does not follow).
     #[serde(default)]
     pub conditions: Conditions,
 }
@@ -108,8 +110,9 @@ has_conditions!(EvictionStatus);
 pub struct PlannedMove {
     /// The guest's name.
     pub instance: String,
-    /// The Hypervisor that it goes to.
-    pub destination: String,
+    /// The Hypervisor that it goes to. Unset until Nova has chosen one for a server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub destination: Option<String>,
     /// The guest's memory, as a quantity.
     pub memory: String,
     /// How much local disk is copied, as a quantity.

@@ -11,6 +11,27 @@ pub const LIBVIRT_CONNECTION: &str = "LibVirtConnection";
 pub const TAINTED: &str = "Tainted";
 pub const TERMINATING: &str = "Terminating";
 pub const SPEC_SUPPORTED: &str = "SpecSupported";
+pub const NOVA_SYNCED: &str = "NovaSynced";
+pub const ONBOARDING: &str = "Onboarding";
+pub const OFFBOARDED: &str = "Offboarded";
+pub const TRAITS_UPDATED: &str = "TraitsUpdated";
+pub const AGGREGATES_UPDATED: &str = "AggregatesUpdated";
+
+/// The reasons of the `Onboarding` condition. It is True for the first three.
+pub mod onboarding {
+    pub const INITIAL: &str = "Initial";
+    pub const TESTING: &str = "Testing";
+    pub const HANDOVER: &str = "Handover";
+    pub const SUCCEEDED: &str = "Succeeded";
+    pub const ADOPTED: &str = "Adopted";
+    pub const FAILED: &str = "Failed";
+    pub const ABORTED: &str = "Aborted";
+}
+
+/// A reason of `NovaSynced`: the host may be Nova's, but it is not known which.
+pub const AMBIGUOUS_NAME: &str = "AmbiguousName";
+/// The reason with which a host's service is disabled after it has failed its test.
+pub const FAILED_ITS_TEST: &str = "Drover's onboarding test failed";
 
 /// What the operator wants of a host.
 #[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,20 +91,25 @@ pub struct HypervisorSpec {
     /// Drain the host before it reboots. Not supported yet.
     #[serde(default = "enabled")]
     pub evacuate_on_reboot: bool,
-    /// Onboard the host into Nova. Not supported yet.
+    /// Onboard the host into Nova, keep its traits and aggregates, and offboard it when it terminates.
+    /// Off for a discovered host.
     #[serde(default = "enabled")]
     pub lifecycle_enabled: bool,
-    /// Onboard without a test server. Not supported yet.
+    /// Onboard without a test server.
     #[serde(default)]
     pub skip_tests: bool,
-    /// Placement traits. Not supported yet.
+    /// Traits for the host's resource provider, such as `CUSTOM_SSD`. Missing ones are created, and others' are kept.
     #[serde(default)]
+    #[schemars(length(max = 256), inner(length(max = 255), regex(pattern = r"^CUSTOM_[A-Z0-9_]+$")))]
     pub custom_traits: Vec<String>,
-    /// Nova aggregates. Not supported yet.
+    /// The names of Nova aggregates to join. They must exist. Memberships that others added are kept.
     #[serde(default)]
+    #[schemars(length(max = 256), inner(length(min = 1, max = 255)))]
     pub aggregates: Vec<String>,
-    /// The projects that may place guests here. Not supported yet.
+    /// The IDs of the only projects that Nova may place servers for here. Empty admits all. It needs Nova's scheduler
+    /// filter `AggregateMultiTenancyIsolation`.
     #[serde(default)]
+    #[schemars(length(max = 256), inner(regex(pattern = r"^[A-Za-z0-9_-]{1,64}$")))]
     pub allowed_projects: Vec<String>,
     /// Restart guests elsewhere when the host fails. Not supported yet.
     #[serde(default = "enabled")]
@@ -105,6 +131,13 @@ impl HypervisorSpec {
             Maintenance::Termination => Some("termination"),
             Maintenance::Off | Maintenance::Ha => None,
         }
+    }
+}
+
+impl Hypervisor {
+    /// What Nova calls the host, if it knows it.
+    pub fn nova_host(&self) -> Option<&str> {
+        self.status.as_ref()?.service_host.as_deref()
     }
 }
 
@@ -153,14 +186,27 @@ pub struct HypervisorStatus {
     /// The number of instances, stopped ones included.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub num_instances: Option<i64>,
-    /// Nova's ID for the hypervisor. Not filled in yet.
+    /// Nova's ID for the hypervisor, which is also its resource provider's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hypervisor_id: Option<String>,
-    /// Nova's ID for the compute service. Not filled in yet.
+    /// Nova's ID for the compute service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_id: Option<String>,
+    /// What Nova calls the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_host: Option<String>,
+    /// The traits that Drover added, and will remove when the spec no longer has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added_traits: Vec<String>,
+    /// The aggregates that Drover added the host to, and will take it out of when the spec no longer has them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added_aggregates: Vec<String>,
+    /// Why each test server of this onboarding failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_tests: Vec<String>,
     /// `Ready` (can take guests), `LibVirtConnection`, `Tainted` (the Node has taints), `Terminating` (the Node is
-    /// going away) and `SpecSupported` (False names the fields that have no effect).
+    /// going away) and `SpecSupported` (False names the fields that have no effect). With OpenStack also `NovaSynced`,
+    /// `Onboarding`, `TraitsUpdated`, `AggregatesUpdated` and `Offboarded`.
     #[serde(default)]
     pub conditions: Conditions,
 }

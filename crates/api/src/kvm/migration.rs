@@ -39,7 +39,7 @@ pub struct MigrationSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 255))]
     pub instance: Option<String>,
-    /// The Hypervisor to move it to. Without one, Drover chooses.
+    /// The Hypervisor to move it to. Without one, Drover chooses, or Nova does for a server of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
     pub destination: Option<String>,
@@ -67,6 +67,10 @@ impl Migration {
 
     pub fn destination(&self) -> Option<&str> {
         self.status.as_ref().and_then(|status| status.destination.as_deref()).or(self.spec.destination.as_deref())
+    }
+
+    pub fn nova(&self) -> Option<&NovaMove> {
+        self.status.as_ref()?.nova.as_ref()
     }
 
     /// The UID of the Eviction that created this, if one did.
@@ -129,6 +133,9 @@ pub struct MigrationStatus {
     pub finished: Option<Time>,
     #[serde(flatten)]
     pub statistics: Statistics,
+    /// Set if Nova carries the move out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nova: Option<NovaMove>,
     /// Why the move failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub err_msg: Option<String>,
@@ -137,6 +144,21 @@ pub struct MigrationStatus {
     pub conditions: Conditions,
 }
 has_conditions!(MigrationStatus);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct NovaMove {
+    /// What Nova calls the host that the server leaves.
+    pub source: String,
+    /// Nova's migrations up to this ID began before this one.
+    pub after: u64,
+    /// Nova's ID for the migration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migration_id: Option<u64>,
+    /// The server's group. Its members move one at a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server_group: Option<String>,
+}
 
 /// Declares optional fields that are left out of the JSON while unset.
 macro_rules! statistics {

@@ -83,7 +83,7 @@ impl Pass<'_> {
         match &source {
             Some(source) => match self.reserve_id(source, site.is_some()).await {
                 Err(error @ Error::Blocked { .. }) => {
-                    self.status.conditions.set(CEPH_CLUSTER_CONFIGURED, error.finding())
+                    self.status.conditions.set(CEPH_CLUSTER_CONFIGURED, error.finding());
                 }
                 result => result?,
             },

@@ -1,5 +1,6 @@
 //! The Eviction reconciler.
 
+mod plan;
 pub mod preflight;
 mod report;
 mod triage;
@@ -9,31 +10,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_api::kvm::eviction::{EVICTING, reason};
-use drover_api::kvm::migration::{EVICTION_ANNOTATION, ORIGIN_ANNOTATION, Operation, SUCCEEDED};
+use drover_api::kvm::migration::{EVICTION_ANNOTATION, ORIGIN_ANNOTATION};
 use drover_api::kvm::{Eviction, EvictionStatus, Migration, MigrationSpec};
 use drover_api::naming;
-use drover_fleet::placement::{Destination, Traveller};
-use drover_fleet::schedule::simulate::{Job, simulate};
-use drover_fleet::schedule::{self, Cost, Traffic};
 use drover_fleet::{Contact, HostView};
-use drover_rpc::v1::{Blocker, Instance};
 use drover_runtime::{Next, Reconciler};
-use futures::future::{ready, try_join_all};
+use futures::future::{OptionFuture, ready, try_join_all};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
+use self::plan::Plan;
 use self::preflight::Preflight;
 use self::triage::{History, Standing};
-use crate::context::Context;
+use crate::context::{Context, pool};
 use crate::error::{Error, Result};
-use crate::pacer::{Airspace, is_in_flight};
+use crate::nova::census::Census;
+use crate::nova::{Compute, gate};
 
 /// Keeps the host closed until the moves in flight have been aborted.
 const FINALIZER: &str = "kvm.c5c3.io/eviction";
 /// Most obstacles go away without an event that we would see: a bridge is added, a snapshot deleted.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// Nova may have a server for the host that its agent cannot see yet.
+const EMPTY_RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 /// A guest that is starting has done so by then.
 const TRANSIT_PATIENCE: Duration = Duration::from_mins(1);
 
@@ -66,15 +67,6 @@ struct Evictions<'a> {
     preflights: Mutex<HashMap<String, Preflight>>,
 }
 
-/// What is to become of the guests on a host. One that is in no list will be looked at again in a moment.
-#[derive(Default)]
-pub struct Plan<'a> {
-    /// With where to, if that is known.
-    moving: Vec<(&'a Instance, Option<Destination>)>,
-    waiting: Vec<(&'a Instance, Destination)>,
-    blocked: Vec<(&'a Instance, Blocker)>,
-}
-
 impl Reconciler for Evictions<'_> {
     type Object = Eviction;
     type Error = Error;
@@ -83,10 +75,30 @@ impl Reconciler for Evictions<'_> {
     const ROUTINE: &'static [&'static str] = &[reason::RUNNING, reason::SUCCEEDED, reason::DRY_RUN, reason::CANCELLING];
 
     async fn reconcile(&self, eviction: &Eviction, status: &mut EvictionStatus) -> Result<Next> {
-        let (context, host) = (self.context, &eviction.spec.hypervisor);
         if eviction.metadata.deletion_timestamp.is_some() {
             return self.withdraw(eviction, status).await;
         }
+        match self.pursue(eviction, status).await {
+            // Nova's last word stands too, unless the agent has seen a guest since.
+            Err(Error::OpenStack(_))
+                if eviction.state() == Some(reason::SUCCEEDED)
+                    && self
+                        .context
+                        .fleet
+                        .view(&eviction.spec.hypervisor)
+                        .is_none_or(|view| view.instances.is_empty()) =>
+            {
+                *status = eviction.status.clone().unwrap_or_default();
+                Ok(Next::After(EMPTY_RECHECK_INTERVAL))
+            }
+            result => result,
+        }
+    }
+}
+
+impl Evictions<'_> {
+    async fn pursue(&self, eviction: &Eviction, status: &mut EvictionStatus) -> Result<Next> {
+        let (context, host) = (self.context, &eviction.spec.hypervisor);
         if eviction.state() == Some(reason::DRY_RUN)
             || context.evictions.set_finalizer(eviction, FINALIZER, !eviction.spec.dry_run).await?
         {
@@ -96,7 +108,10 @@ impl Reconciler for Evictions<'_> {
             report::unknown_host(eviction, status);
             return Ok(Next::OnChange);
         };
-        report::host(eviction, &hypervisor, status);
+        // Before anything moves, or Nova would go on filling the host.
+        let service = if eviction.spec.dry_run { Ok(None) } else { gate::keep(context, host).await };
+        let service = service.inspect_err(|error| report::not_disabled(error, status))?;
+        report::host(eviction, &hypervisor, service.as_ref(), status);
 
         let view = match context.fleet.live_view(host) {
             Ok(view) => view,
@@ -107,36 +122,45 @@ impl Reconciler for Evictions<'_> {
             Err(_) if eviction.state() == Some(reason::SUCCEEDED) => return Ok(Next::OnChange),
             Err(error) => return Err(error.into()),
         };
-        self.drain(eviction, &view, status).await
+        let compute = context.compute(host);
+        let census = Census::take(view, compute.as_ref(), eviction.spec.dry_run).await?;
+        if census.has_servers() {
+            let (settings, pool) = (context.settings.current(), pool(&hypervisor).map(|_| "the host's pool"));
+            report::ignored(
+                &settings.ignored_by_nova().chain(pool).chain(census.ignored_policies()).collect::<Vec<_>>(),
+                status,
+            );
+        }
+        self.drain(eviction, &census, compute.as_ref(), status).await
     }
-}
 
-impl Evictions<'_> {
-    async fn drain(&self, eviction: &Eviction, view: &Arc<HostView>, status: &mut EvictionStatus) -> Result<Next> {
-        let (context, uid) = (self.context, eviction.uid().unwrap_or_default());
+    async fn drain(
+        &self,
+        eviction: &Eviction,
+        census: &Census,
+        compute: Option<&Compute<'_>>,
+        status: &mut EvictionStatus,
+    ) -> Result<Next> {
+        let (context, view, uid) = (self.context, &census.view, eviction.uid().unwrap_or_default());
         let mut preflight = self.preflights.lock().remove(&uid).unwrap_or_default();
         let travellers = |history: &History| -> Vec<_> {
-            view.instances.iter().filter(|guest| history.standing(guest) == Standing::Ready).collect()
+            view.instances
+                .iter()
+                .filter(|guest| census.server(guest).is_none() && history.standing(guest) == Standing::Ready)
+                .collect()
         };
         preflight.refresh(context, view, &travellers(&History::of(context, view))).await?;
 
         let planning = context.planning.lock().await;
         let history = History::of(context, view);
-        let mut plan = plan(context, view, &history, &preflight);
+        let mut plan = Plan::new(context, census, &history, &preflight);
         let patience = if eviction.spec.dry_run { Duration::ZERO } else { TRANSIT_PATIENCE };
         let in_transit = view.instances.iter().filter(|guest| history.standing(guest) == Standing::InTransit);
-        plan.blocked.extend(preflight.overdue(in_transit.collect(), patience).map(|guest| {
-            (guest, Blocker::new("InTransit", "it is starting, arriving, or frozen by a move that someone else began"))
-        }));
+        plan.blocked
+            .extend(preflight.overdue(in_transit.collect(), patience).map(|guest| (guest, census.overdue(guest))));
         if eviction.spec.dry_run {
             drop(planning);
-            report::dry_run(
-                &plan,
-                view,
-                &predict(context, &view.name, &plan),
-                context.sources.link(&view.name),
-                status,
-            );
+            report::dry_run(&plan, view, &plan.predict(context, &view.name), context.sources.link(&view.name), status);
             return Ok(Next::OnChange);
         }
         let started = self.start_moves(eviction, view, &plan).await;
@@ -146,11 +170,16 @@ impl Evictions<'_> {
         }
 
         let started = started?;
-        if view.instances.is_empty() && !history.has_unsettled_moves() && self.confirm_empty(eviction).await? {
-            report::empty(status);
-            return Ok(Next::OnChange);
-        }
         report::progress(&plan, view, started, status);
+        if view.instances.is_empty() && !history.has_unsettled_moves() {
+            let loose_end = OptionFuture::from(compute.map(Compute::loose_end)).await.transpose()?.flatten();
+            if let Some(what) = loose_end {
+                report::awaiting(&what, status);
+            } else if self.confirm_empty(eviction).await? {
+                report::empty(status);
+                return Ok(compute.map_or(Next::OnChange, |_| Next::After(EMPTY_RECHECK_INTERVAL)));
+            }
+        }
         Ok(Next::After(RECHECK_INTERVAL))
     }
 
@@ -170,28 +199,13 @@ impl Evictions<'_> {
         {
             return Ok(0);
         }
-        let active = context.migrations.filter(Migration::is_active);
-        let mut traffic = Traffic::default();
-        for destination in active
-            .iter()
-            .filter(|migration| is_in_flight(context, migration))
-            .filter_map(|migration| migration.destination())
-        {
-            traffic.add(destination);
-        }
-        let queue: Vec<_> =
-            plan.waiting.iter().map(|(guest, to)| (cost(context, &view.name, guest, to), to.host.as_str())).collect();
-        let (link, limits) =
-            (context.sources.link(&view.name).unwrap_or_default(), context.settings.current().limits());
-        let airspace = Airspace::of(context, context.fleet.live_view(&view.name)?);
-        let admitted = schedule::admit(&airspace.flights(), &queue, &link, &limits, &mut traffic);
-
+        let admitted = plan.admit(context, view)?;
         let create = async |index: &usize| {
             let (guest, to) = &plan.waiting[*index];
-            context.sources.admit(&view.name, guest, to.disk_bytes);
+            context.sources.admit(&view.name, guest, to.as_ref().map_or(0, |to| to.disk_bytes));
             let mut migration = Migration::new(
                 "",
-                MigrationSpec { instance: Some(guest.id.clone()), destination: Some(to.host.clone()) },
+                MigrationSpec { instance: Some(guest.id.clone()), destination: to.as_ref().map(|to| to.host.clone()) },
             );
             migration.metadata = kube::api::ObjectMeta {
                 generate_name: Some(format!("{}-", naming::stem(&guest.name))),
@@ -230,61 +244,12 @@ impl Evictions<'_> {
         let mut others: Vec<_> =
             context.evictions.filter(|other| other.drains(host)).iter().map(|other| other.name_any()).collect();
         others.sort();
-        let is_ours = |migration: &Migration| {
-            // One that is over but for a silent host may wait for ever, and need not keep this host closed.
-            let reason = migration.status.as_ref().and_then(|status| status.conditions.reason(SUCCEEDED));
-            let is_stranded =
-                migration.operation() == Operation::Finishing && reason != Some(crate::migration::IN_PROGRESS);
-            migration.is_active() && !is_stranded && migration.eviction().is_some() && migration.origin() == Some(host)
-        };
-        let aborting = if others.is_empty() { context.migrations.filter(is_ours).len() } else { 0 };
+        let aborting = if others.is_empty() { context.drain_moves(host) } else { 0 };
+        let service = gate::keep(context, host).await?;
         // Two passes, so that whoever watches the object sees its last status before it goes.
-        if report::withdrawn(aborting, &others, status) {
+        if report::withdrawn(aborting, &others, service.as_ref(), status) {
             context.evictions.set_finalizer(eviction, FINALIZER, false).await?;
         }
         Ok(Next::After(RECHECK_INTERVAL))
     }
-}
-
-fn plan<'a>(context: &Context, view: &'a HostView, history: &History, preflight: &Preflight) -> Plan<'a> {
-    let (mut plan, mut ready) = (Plan::default(), Vec::new());
-    for guest in &view.instances {
-        match history.standing(guest) {
-            Standing::Moving(to) => {
-                let disk_bytes = context.sources.cost(&view.name, guest).disk;
-                plan.moving.push((guest, to.map(|host| Destination { host, disk_bytes })));
-            }
-            Standing::Blocked(blocker) => plan.blocked.push((guest, blocker)),
-            Standing::Ready if preflight.covers(guest) => ready.push(guest),
-            Standing::Ready | Standing::Deferred | Standing::InTransit => {}
-        }
-    }
-    let travellers: Vec<_> =
-        ready.iter().map(|instance| Traveller { instance, failed_at: history.failed_at(instance) }).collect();
-    for (guest, placed) in ready.iter().zip(preflight.place(context, &view.name, &travellers)) {
-        match placed {
-            Ok(destination) => plan.waiting.push((guest, destination)),
-            Err(blocker) => plan.blocked.push((guest, blocker)),
-        }
-    }
-    plan
-}
-
-fn cost(context: &Context, host: &str, guest: &Instance, to: &Destination) -> Cost {
-    Cost { disk: to.disk_bytes, ..context.sources.cost(host, guest) }
-}
-
-fn predict(context: &Context, host: &str, plan: &Plan) -> Vec<schedule::simulate::Run> {
-    let settings = context.settings.current();
-    let jobs = plan.waiting.iter().map(|(guest, to)| {
-        let cost = cost(context, host, guest, to);
-        // The scheduler fears the worst of a guest that it knows nothing about, but most guests are quiet.
-        Job {
-            cost: Cost { dirty_rate: cost.dirty_rate.or(Some(0)), ..cost },
-            destination: &to.host,
-            rules: settings.rules().with(guest.policy.as_deref()),
-        }
-    });
-    let link = schedule::Link { is_measured: true, ..context.sources.link(host).unwrap_or_default() };
-    simulate(&jobs.collect::<Vec<_>>(), &link, &settings.limits())
 }

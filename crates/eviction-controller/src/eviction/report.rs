@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use drover_api::condition::Finding;
 use drover_api::kvm::eviction::{
-    Blocker, EVICTING, HYPERVISOR_DISABLED, HYPERVISOR_RE_ENABLED, MIGRATING_INSTANCE, PREFLIGHT_CHECKS_SUCCEEDED,
-    PlannedMove, reason,
+    Blocker, EVICTING, HYPERVISOR_DISABLED, HYPERVISOR_RE_ENABLED, MIGRATING_INSTANCE, POLICY_HONOURED,
+    PREFLIGHT_CHECKS_SUCCEEDED, PlannedMove, reason,
 };
 use drover_api::kvm::{Eviction, EvictionStatus, Hypervisor};
 use drover_api::units::{self, MIB};
@@ -13,9 +13,10 @@ use drover_fleet::HostView;
 use drover_fleet::placement::Destination;
 use drover_fleet::schedule::Link;
 use drover_fleet::schedule::simulate::Run;
+use drover_openstack::nova::ComputeService;
 use drover_rpc::v1::Instance;
 
-use super::Plan;
+use super::plan::Plan;
 
 /// A message names this many guests. The lists in the status have them all.
 const GUESTS_NAMED: usize = 5;
@@ -29,17 +30,48 @@ pub fn unknown_host(eviction: &Eviction, status: &mut EvictionStatus) {
     status.conditions.set(PREFLIGHT_CHECKS_SUCCEEDED, Finding::no(reason::UNKNOWN_HYPERVISOR, message));
 }
 
-pub fn host(eviction: &Eviction, hypervisor: &Hypervisor, status: &mut EvictionStatus) {
+pub fn host(
+    eviction: &Eviction,
+    hypervisor: &Hypervisor,
+    service: Option<&ComputeService>,
+    status: &mut EvictionStatus,
+) {
     status.hypervisor_service_id = hypervisor.status.as_ref().and_then(|status| status.service_id.clone());
     if eviction.spec.dry_run {
         status.conditions.set(HYPERVISOR_DISABLED, Finding::no(reason::DRY_RUN, "A dry run leaves the host open"));
     } else {
-        status.conditions.set(HYPERVISOR_DISABLED, Finding::yes(reason::SUCCEEDED, "The host takes no new guests"));
+        let message = format!("The host takes no new guests{}", disabled_in_nova(service).unwrap_or_default());
+        status.conditions.set(HYPERVISOR_DISABLED, Finding::yes(reason::SUCCEEDED, message));
         status.conditions.set(
             HYPERVISOR_RE_ENABLED,
             Finding::no("EvictionExists", "The host reopens when its last Eviction is deleted"),
         );
     }
+}
+
+fn disabled_in_nova(service: Option<&ComputeService>) -> Option<String> {
+    let reason = service.filter(|service| !service.is_enabled())?.disabled_reason.as_deref();
+    Some(format!(". Its service in Nova is disabled: {}", reason.unwrap_or("no reason given")))
+}
+
+pub fn not_disabled(error: &drover_openstack::Error, status: &mut EvictionStatus) {
+    status.conditions.set(HYPERVISOR_DISABLED, Finding::unknown(error.reason(), error.to_string()));
+}
+
+/// `settings` are set, and do not apply to the moves that Nova carries out.
+pub fn ignored(settings: &[&str], status: &mut EvictionStatus) {
+    let finding = match settings {
+        [] => Finding::yes("NoneSet", "Nova moves its servers under the limits in its own configuration"),
+        _ => Finding::no(
+            "NovaDecides",
+            format!("Nova's moves follow its own configuration, and not {}", settings.join(", ")),
+        ),
+    };
+    status.conditions.set(POLICY_HONOURED, finding);
+}
+
+pub fn awaiting(what: &str, status: &mut EvictionStatus) {
+    status.conditions.set(EVICTING, Finding::yes(reason::RUNNING, format!("Waiting for {what}")));
 }
 
 pub fn empty(status: &mut EvictionStatus) {
@@ -90,16 +122,25 @@ pub fn dry_run(plan: &Plan, view: &HostView, runs: &[Run], link: Option<Link>, s
 }
 
 /// Returns whether the status already said that nothing is left to do.
-pub fn withdrawn(aborting: usize, others: &[String], status: &mut EvictionStatus) -> bool {
+pub fn withdrawn(
+    aborting: usize,
+    others: &[String],
+    service: Option<&ComputeService>,
+    status: &mut EvictionStatus,
+) -> bool {
+    let in_nova = disabled_in_nova(service);
     let reopened = match others {
         _ if aborting > 0 => Finding::no(reason::CANCELLING, format!("Waiting for {aborting} moves to end")),
-        [] => Finding::yes(reason::SUCCEEDED, "The host takes guests again"),
+        [] => match &in_nova {
+            Some(why) => Finding::no("DisabledInNova", format!("No Eviction closes the host{why}")),
+            None => Finding::yes(reason::SUCCEEDED, "The host takes guests again"),
+        },
         _ => Finding::no("OtherEvictions", format!("The host stays closed by Eviction {}", others.join(", "))),
     };
     let was_said = status.conditions.reason(HYPERVISOR_RE_ENABLED) == Some(&reopened.reason);
     if aborting > 0 {
         status.conditions.set(EVICTING, Finding::yes(reason::CANCELLING, &reopened.message));
-    } else if others.is_empty() {
+    } else if others.is_empty() && in_nova.is_none() {
         status.conditions.set(HYPERVISOR_DISABLED, Finding::no("ReEnabled", &reopened.message));
     }
     status.conditions.set(HYPERVISOR_RE_ENABLED, reopened);
@@ -111,8 +152,7 @@ fn inventory(plan: &Plan, view: &HostView, status: &mut EvictionStatus) {
     status.outstanding_instances = view.instances.iter().map(|guest| guest.name.clone()).collect();
     status.outstanding_instances.sort();
 
-    let moving = plan.moving.iter().filter_map(|(guest, to)| Some((*guest, to.as_ref()?)));
-    status.plan = moving.chain(plan.waiting.iter().map(|(guest, to)| (*guest, to))).map(planned).collect();
+    status.plan = plan.moving.iter().chain(&plan.waiting).map(planned).collect();
     status.plan.sort_by(|a, b| a.instance.cmp(&b.instance));
 
     let blocker = |(guest, blocker): &(&Instance, drover_rpc::v1::Blocker)| Blocker {
@@ -129,12 +169,12 @@ fn inventory(plan: &Plan, view: &HostView, status: &mut EvictionStatus) {
     status.conditions.set(PREFLIGHT_CHECKS_SUCCEEDED, preflight);
 }
 
-fn planned((guest, to): (&Instance, &Destination)) -> PlannedMove {
+fn planned((guest, to): &(&Instance, Option<Destination>)) -> PlannedMove {
     PlannedMove {
         instance: guest.name.clone(),
-        destination: to.host.clone(),
+        destination: to.as_ref().map(|to| to.host.clone()),
         memory: units::quantity(guest.memory_bytes()),
-        disk: (to.disk_bytes > 0).then(|| units::quantity(to.disk_bytes)),
+        disk: to.as_ref().filter(|to| to.disk_bytes > 0).map(|to| units::quantity(to.disk_bytes)),
         predicted_duration: None,
     }
 }

@@ -4,6 +4,7 @@
 //! pending -> preparing -> running -> finishing -> completed, failed or cancelled
 //! ```
 
+mod by_nova;
 mod conclude;
 pub mod orphans;
 pub mod record;
@@ -78,6 +79,9 @@ impl Reconciler for Migrations<'_> {
         }
 
         let cancellation = self.cancellation(migration);
+        if let Some(known) = migration.nova() {
+            return by_nova::carry_on(context, migration, known, cancellation, status).await;
+        }
         let Some(this) = Move::of(migration) else {
             match cancellation {
                 Some(why) => end(context, status, Err(Blocker::new(CANCELLED, why)), None),

@@ -28,7 +28,8 @@ pub async fn run(context: &Context) {
         let Some(view) = context.fleet.view(&change.host) else { continue };
         known.retain(|id| view.departures.contains_key(id));
         for departure in view.departures.values().filter(|departure| departure.destination.is_empty()) {
-            if !known.contains(&departure.id) && create(context, &view.name, departure).await {
+            let is_ours = || !context.migrations.filter(|it| crate::nova::is_job_of(it, departure)).is_empty();
+            if !known.contains(&departure.id) && (is_ours() || create(context, &view.name, departure).await) {
                 known.insert(departure.id.clone());
             }
         }

@@ -9,8 +9,9 @@ use drover_fleet::{AgentError, HostView};
 use drover_rpc::v1::{Blocker, Instance};
 use kube::ResourceExt;
 
-use super::{PATIENCE, age, end, in_progress};
+use super::{PATIENCE, age, by_nova, end, in_progress};
 use crate::context::Context;
+use crate::error::Error;
 use crate::eviction::preflight::Preflight;
 
 enum Setback {
@@ -28,7 +29,19 @@ fn refuse<T>(reason: &str, message: String) -> Result<T, Setback> {
     Err(Setback::Final(Blocker::new(reason, message)))
 }
 
-pub async fn resolve(context: &Context, migration: &Migration, status: &mut MigrationStatus) -> Result<(), AgentError> {
+pub async fn resolve(context: &Context, migration: &Migration, status: &mut MigrationStatus) -> Result<(), Error> {
+    if let Some(cloud) = &context.cloud
+        && let Some(found) = by_nova::find(context, cloud, migration).await?
+    {
+        let prepared = match found {
+            Ok(server) => by_nova::prepare(context, migration, &server, status).await?,
+            Err(why) => Err(why),
+        };
+        if prepared.is_err() {
+            end(context, status, prepared, None);
+        }
+        return Ok(());
+    }
     match choose(context, migration, status).await {
         Ok(destination) => {
             (status.destination, status.operation) = (Some(destination), Some(Operation::Preparing));
@@ -38,7 +51,7 @@ pub async fn resolve(context: &Context, migration: &Migration, status: &mut Migr
         Err(Setback::ForNow(error)) if age(migration) > PATIENCE => {
             end(context, status, Err(Blocker::new("HostUnavailable", error.to_string())), None);
         }
-        Err(Setback::ForNow(error)) => return Err(error),
+        Err(Setback::ForNow(error)) => return Err(error.into()),
     }
     Ok(())
 }
@@ -49,12 +62,8 @@ async fn choose(context: &Context, migration: &Migration, status: &mut Migration
         (Some(guest.id.clone()), Some(guest.name.clone()), Some(view.name.clone()));
     status.type_ = Some(if guest.is_active() { MigrationType::Live } else { MigrationType::Offline });
 
-    // Two that get past this together are told apart by the source's agent.
-    let is_rival = |other: &Migration| {
-        other.is_active() && other.operation() != Operation::Pending && other.instance() == Some(&guest.id)
-    };
-    if let Some(rival) = context.migrations.filter(is_rival).first() {
-        return refuse("AlreadyMoving", format!("Migration {} is moving {}", rival.name_any(), guest.name));
+    if let Some(rival) = rival(context, &guest.id) {
+        return refuse("AlreadyMoving", format!("Migration {rival} is moving {}", guest.name));
     }
     match &migration.spec.destination {
         Some(destination) if *destination == view.name => {
@@ -73,6 +82,18 @@ async fn choose(context: &Context, migration: &Migration, status: &mut Migration
     let destination = placed.unwrap_or_else(|| Err(Blocker::default())).map_err(Setback::Final)?;
     context.sources.admit(&view.name, &guest, destination.disk_bytes);
     Ok(destination.host)
+}
+
+/// The Migration that is moving a guest already. Two that get past this together are told apart by the source.
+pub fn rival(context: &Context, guest: &str) -> Option<String> {
+    let is_rival =
+        |it: &Migration| it.is_active() && it.operation() != Operation::Pending && it.instance() == Some(guest);
+    context.migrations.filter(is_rival).first().map(|rival| rival.name_any())
+}
+
+/// The one libvirt domain that a Migration names, if there is one.
+pub fn domain(context: &Context, migration: &Migration) -> Option<Instance> {
+    find(context, migration).ok().map(|(_, guest)| guest)
 }
 
 fn find(context: &Context, migration: &Migration) -> Result<(Arc<HostView>, Instance), Setback> {

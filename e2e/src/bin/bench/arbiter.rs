@@ -70,9 +70,8 @@ pub async fn run() -> Vec<Row> {
     let median = |figure: fn(&[f64; 3]) -> f64| percentile(runs.iter().map(figure), 50);
 
     // Both checks then have the same interval.
-    sh!(
-        "{ROOK} patch remotecluster site --type merge --patch '{{spec: {{checkInterval: {CHECK_SECONDS}s}}}}'; sleep 5"
-    );
+    let interval = json!({"spec": {"checkInterval": format!("{CHECK_SECONDS}s")}});
+    sh!("{ROOK} patch remotecluster site --type merge --patch '{interval}'; sleep 5");
     let requests = || sh!("jq -r .auditID $DROVER_LAB/site/audit.log | sort -u | wc -l").parse::<f64>().unwrap();
     let (before, writes) = (requests(), idle_writes().await);
     vec![

@@ -9,6 +9,7 @@ mod fleet;
 mod host;
 mod keystone;
 mod measure;
+mod nova;
 mod peers;
 mod simulated;
 
@@ -28,7 +29,8 @@ async fn main() {
         "fleet" => fleet::run().await,
         "host" => host::run().await,
         "keystone" => keystone::run().await,
-        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, host and keystone"),
+        "nova" => nova::run(),
+        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, host, keystone and nova"),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

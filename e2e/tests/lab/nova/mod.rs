@@ -1,0 +1,3 @@
+mod drain;
+mod libvirt;
+mod lifecycle;
