@@ -49,13 +49,18 @@ fn a_standby_finishes_the_drain_of_a_leader_that_was_killed() {
 
 #[test]
 fn an_upgrade_that_restarts_every_pod_loses_nothing() {
+    // It also names an OpenStack that does not answer, which plain guests must not depend on.
+    let auth = json!({"auth_url": "https://10.77.0.62:5000", "user_id": "a", "password": "b", "project_id": "c"});
+    let clouds = json!({"clouds": {"openstack": {"auth": auth}}});
+    sh!("{KUBECTL} create secret generic openstack --from-literal clouds.yaml='{clouds}'");
     drain_despite(|_| {
         let pods = || sh!("{KUBECTL} get pods -o name");
         let before = pods();
-        sh!("{UPGRADE} --set logFormat=json");
+        sh!("{UPGRADE} --set logFormat=json,openstack.secret=openstack");
         until("every pod is new", || pods().lines().all(|pod| !before.contains(pod)));
     });
     sh!("{KUBECTL} logs daemonset/drover-agent | jq --exit-status .level");
+    Lab::running().await_reason("hypervisor/hv1", "NovaSynced", "OpenStackUnavailable");
 }
 
 #[test]

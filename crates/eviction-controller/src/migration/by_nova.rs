@@ -81,7 +81,8 @@ pub async fn prepare(
         }
         _ => {}
     }
-    let after = compute.moves().await?.iter().map(|earlier| earlier.id).max().unwrap_or(0);
+    let after =
+        compute.moves(&context.settings.current().limits()).await?.iter().map(|earlier| earlier.id).max().unwrap_or(0);
     let server_group = match server.server_groups.first() {
         None if migration.instance() != Some(&server.id) => {
             compute.cloud.nova().await?.server(&server.id).await?.and_then(|mut whole| whole.server_groups.pop())
@@ -137,7 +138,7 @@ impl Pass<'_> {
     }
 
     async fn record(&self) -> Result<Option<Move>> {
-        let recent = self.compute.moves().await?;
+        let recent = self.compute.moves(&self.context.settings.current().limits()).await?;
         let reaches_back = recent.last().is_none_or(|oldest| oldest.id <= self.known.after) || self.known.after == 0;
         match self.ours(&recent) {
             None if !reaches_back || self.known.migration_id.is_some() => {

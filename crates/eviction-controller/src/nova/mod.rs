@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use drover_api::kvm::Migration;
 use drover_fleet::HostView;
+use drover_fleet::schedule::Limits;
 use drover_openstack::nova::{ComputeService, Move, Nova, Server};
 use drover_openstack::{Login, LoginFlags, Recent, Result};
 use drover_rpc::v1::Departure;
@@ -17,8 +18,8 @@ use parking_lot::Mutex;
 
 /// How old the news of a host's migrations may be.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(400);
-/// A migration that is not among its host's newest is asked for by itself.
-const MOVES_POLLED: usize = 32;
+/// For each move that may be in flight. A straggler that is not among its host's newest is asked for by itself.
+const MOVES_POLLED: usize = 8;
 const SERVICES_KEPT: Duration = Duration::from_secs(10);
 /// Between the clocks of a host and of this controller.
 const CLOCK_SKEW_MS: i64 = 2000;
@@ -84,8 +85,9 @@ impl Compute<'_> {
         self.answers.servers.amend(replace).await;
     }
 
-    pub async fn moves(&self) -> Result<Arc<Vec<Move>>> {
-        self.answers.moves.get(POLL_INTERVAL, self.cloud.nova().await?.moves_at(&self.host, MOVES_POLLED)).await
+    pub async fn moves(&self, limits: &Limits) -> Result<Arc<Vec<Move>>> {
+        let count = limits.per_source.saturating_mul(MOVES_POLLED).min(1000);
+        self.answers.moves.get(POLL_INTERVAL, self.cloud.nova().await?.moves_at(&self.host, count)).await
     }
 }
 
