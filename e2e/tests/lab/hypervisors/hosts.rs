@@ -1,6 +1,6 @@
 //! Hypervisors, as libvirt and the Nodes change under them.
 
-use drover_e2e::{Guest, Lab, becomes, sh};
+use drover_e2e::{Guest, Lab, attempt, becomes, sh, until};
 use serde_json::json;
 
 #[test]
@@ -83,7 +83,10 @@ fn metrics_count_a_drain() {
     assert_eq!(completed(), before + 1);
 
     // Every series that an alert or the dashboard reads is one that exists.
-    let served = metrics(8081) + &metrics(8082);
+    sh!("lab start arbiter-controller");
+    until("it is ready", || attempt!("busybox wget -qO- http://127.0.0.1:8084/readyz").code == 0);
+    let served = [8081, 8082, 8084].map(metrics).concat();
+    sh!("lab kill arbiter-controller");
     for name in sh!("grep -ohE 'drover_[a-z_]+' deploy/chart/files/* | sort -u").lines() {
         assert!(served.contains(name), "{name}");
     }
