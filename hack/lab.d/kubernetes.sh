@@ -36,7 +36,7 @@ start_apiserver() {
 
 # start_control_plane [pods]
 start_control_plane() {
-    local dir=$lab/${plane}kubernetes user token loops=garbagecollector,namespace,serviceaccount,clusterrole-aggregation
+    local dir=$lab/${plane}kubernetes user token
     mkdir "$dir"
     certificate kubernetes-ca "$dir/ca"
     certificate kubernetes "$dir/server" "$dir/ca" "IP:$plane_address,IP:$services.0.1,DNS:kubernetes.default.svc"
@@ -61,12 +61,24 @@ END
     # The garbage collector looks for new kinds only twice a minute.
     if [[ $plane_node == hub ]]; then install_crds; fi
     if (($#)); then
-        loops='*'
         spawn "$plane_node" "${plane}scheduler" kube-scheduler --kubeconfig "$dir/kubernetes.conf" --leader-elect=false --secure-port 0
     fi
+    start_controller_manager
+}
+
+start_controller_manager() {
+    local dir=$lab/${plane}kubernetes loops=garbagecollector,namespace,serviceaccount,clusterrole-aggregation
+    [[ ! -e $lab/${plane}scheduler.pid ]] || loops='*'
     spawn "$plane_node" "${plane}controller-manager" kube-controller-manager --kubeconfig "$dir/kubernetes.conf" \
         --controllers "$loops" --leader-elect=false --secure-port 0 --root-ca-file "$dir/ca.crt" \
         --flex-volume-plugin-dir "$dir/flex" --service-account-private-key-file "$dir/accounts.key"
+}
+
+# After an outage, the garbage collector can go for minutes without one of its watches.
+restart_apiserver() {
+    start_apiserver
+    stop "${plane}controller-manager"
+    start_controller_manager
 }
 
 install_crds() {
