@@ -16,7 +16,7 @@ const PEER_POLL: Duration = Duration::from_secs(10);
 /// Asks for all at once, and returns when Nova has no migration left open.
 fn submit_all(nova: &Nova, ids: &[String], to: Option<&str>) {
     scope(|scope| ids.iter().for_each(|id| _ = scope.spawn(|| nova.migrate(id, to))));
-    let newest = format!("os-migrations?host=hv1&limit={}", ids.len());
+    let newest = format!("os-migrations?limit={}", ids.len());
     while nova.list(&newest, "migrations").iter().any(|migration| migration["status"] != "completed") {
         sleep(Duration::from_millis(400));
     }
