@@ -159,3 +159,20 @@ fn an_adopted_host_keeps_what_it_had_and_drift_is_repaired() {
     lab.patch(object, &json!({"spec": {"allowedProjects": []}}));
     becomes(&["theirs"], || aggregates(&nova, "hv2"));
 }
+
+#[test]
+fn onboarding_that_is_cut_short_admits_nobody_and_the_test_can_be_skipped() {
+    let nova = Nova::clean();
+    let (lab, object) = (&nova.lab, "hypervisor/hv1");
+    lab.configure("hypervisor", "{testFlavor: tiny, testImage: guest, resync: 3s, testConsoleText: never}");
+    lab.patch(object, &json!({"spec": {"lifecycleEnabled": true}}));
+    becomes(&1, || nova.servers("host=hv1").len());
+    lab.patch(object, &json!({"spec": {"lifecycleEnabled": false}}));
+    lab.await_reason(object, "Ready", "NotOnboarded");
+    assert!(nova.servers("host=hv1").is_empty() && !admits_us(&nova, "hv1"));
+
+    // A test server would never pass.
+    lab.patch(object, &json!({"spec": {"lifecycleEnabled": true, "skipTests": true}}));
+    lab.await_reason(object, "Onboarding", "Succeeded");
+    assert!(admits_us(&nova, "hv1"));
+}
