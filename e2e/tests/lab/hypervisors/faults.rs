@@ -107,6 +107,10 @@ fn round(fault: Fault, random: &mut StdRng) {
     let copies =
         sh!("cd $DROVER_LAB; find hv?/var/lib/libvirt/images -maxdepth 1 -type f -printf '%f\\n' | sort | uniq -d");
     assert_eq!(copies, "", "a local disk is in two places");
+    // Its agent would remember the move for minutes, and a controller that a later test restarts would record it again.
+    if matches!(fault, GuestMovedIn) {
+        sh!("lab kill hv2/agent; lab start hv2/agent");
+    }
 }
 
 /// Runs the command that a blocker on hv1 gives, if it gives one. Returns whether it did.
