@@ -22,6 +22,8 @@ agent:
   storageRoots: [/var/lib/libvirt]
   # Mounts /dev read-only, which guests with block devices need for the proof that those are shared.
   blockDevices: false
+  # Where libvirt's and QEMU's certificates go. Empty keeps the agent out of it.
+  pkiDir: /etc/pki
   # Memory that is never promised to guests.
   reservedMemory: 2Gi
   # A host that is tainted for maintenance still has to be drained.
@@ -66,7 +68,7 @@ controllers:
   hypervisor:
     # Where OVSNodes are kept. It must exist, and defaults to the release's namespace.
     ovsNamespace: ""
-    # As in docs/nova.md.
+    # As in docs/nova.md, updates.md, certificates.md and ha.md.
     settings: {}
   eviction:
     # As in docs/draining.md. While this is empty, the ConfigMap is left for you to manage.

@@ -88,3 +88,66 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, arbiter: rook-ceph/a}
             exp_annotations: {summary: "Arbiter rook-ceph/a is not ready, so Ceph may not survive the loss of a data centre."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_fence{hypervisor="hv1", state="NoWayToFence"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverHostNotFenced
+        exp_alerts:
+          - exp_labels: {severity: critical, hypervisor: hv1, state: NoWayToFence}
+            exp_annotations: {summary: "hv1 may be dead and nothing is restarted (NoWayToFence); see kubectl drover status hv1."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_state{hypervisor="hv1", state="Fenced"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverHostFenced
+        exp_alerts:
+          - exp_labels: {severity: warning, hypervisor: hv1}
+            exp_annotations: {summary: "hv1 was fenced, and stays closed until kubectl drover unfence hv1."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_guests_down{hypervisor="hv1"}', values: 2x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverGuestsDown
+        exp_alerts:
+          - exp_labels: {severity: critical, hypervisor: hv1}
+            exp_annotations: {summary: "Guests of the fenced host hv1 run nowhere; see kubectl drover status hv1."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_bmc{hypervisor="hv1", state="Unusable"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverBmcUnusable
+        exp_alerts:
+          - exp_labels: {severity: warning, hypervisor: hv1}
+            exp_annotations: {summary: "hv1 could not be fenced if it died; see its condition BmcReachable."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_update{hypervisor="hv1", state="Failed"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverUpdateFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, hypervisor: hv1}
+            exp_annotations: {summary: "The update of hv1 failed, which halts the roll; see kubectl drover upgrade."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_certificate_expiry_seconds{hypervisor="hv1"}', values: 86400x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverCertificateExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, hypervisor: hv1}
+            exp_annotations: {summary: "libvirt's certificate on hv1 expires within a week, and then no guest can move."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_guest_incidents_total{kind="GuestCrashed"}', values: 0x15 1x15}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverGuestIncident
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: GuestCrashed}
+            exp_annotations: {summary: "A guest reported GuestCrashed; see kubectl get events --field-selector reason=GuestCrashed."}

@@ -28,10 +28,10 @@ impl Nova {
         sh!("lab pid nova-api || lab start nova-api");
         let mut this = Self { lab: Lab::running(), keystone: Keystone::admin(), image: String::new() };
         this.image = text(&this.call("GET", ":9292/v2/images", &Value::Null)["images"][0]["id"]);
-        let spec = json!({"lifecycleEnabled": false, "skipTests": false, "customTraits": [], "aggregates": [], "allowedProjects": []});
+        let spec = json!({"lifecycleEnabled": false, "skipTests": false, "customTraits": [], "aggregates": [], "allowedProjects": [], "bmc": null});
         for host in HOSTS {
             this.lab.patch(&format!("hypervisor/{host}"), &json!({"spec": spec}));
-            sh!("lab pid {host}/nova || lab start {host}/nova");
+            sh!("lab pid {host} || lab start {host}; lab pid {host}/nova || lab start {host}/nova");
         }
         sh!("kubectl delete evictions --all --wait=false");
         this.delete_servers();
@@ -41,6 +41,28 @@ impl Nova {
             this.set_service(host, &json!({"status": "enabled"}));
         }
         this
+    }
+
+    /// Gives each host its BMC, and waits until Drover has tried it.
+    pub fn connect_bmcs(&self) {
+        sh!("lab pid bmc || lab start bmc
+             kubectl --namespace drover-system create secret generic bmc --from-literal username=admin --from-literal password=lab \
+                 --from-file $DROVER_LAB/keystone/ca.crt --dry-run=client -o json | kubectl apply -f -");
+        for host in HOSTS.map(|host| format!("hv/{host}")) {
+            self.lab.patch(&host, &json!({"spec": {"bmc": {"address": "https://10.77.0.62:8443", "secret": "bmc"}}}));
+            self.lab.await_reason(&host, "HaEnabled", "Succeeded");
+        }
+    }
+
+    /// Switches a fenced host on again, and clears it.
+    pub fn bring_back(&self, host: &str, flags: &str) {
+        sh!("lab start {host}; lab start {host}/nova {flags}");
+        self.lab.await_reason(&format!("hv/{host}"), "Fenced", "Returned");
+        self.lab.await_reason(&format!("hv/{host}"), "LibVirtConnection", "Connected");
+        assert_eq!(self.service(host)["forced_down"], true);
+        sh!("kubectl drover unfence {host}");
+        self.await_registered(host);
+        becomes("enabled", || self.service(host)["status"].clone());
     }
 
     pub fn delete_servers(&self) {

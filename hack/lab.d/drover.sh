@@ -14,7 +14,8 @@ install_programs() {
 }
 
 start_agent() {
-    spawn "$1" "$1/agent" "$lab/bin/drover-agent" --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/$1.crt" --tls-key "$lab/pki/$1.key" "${@:2}"
+    spawn "$1" "$1/agent" "$lab/bin/drover-agent" --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/$1.crt" --tls-key "$lab/pki/$1.key" \
+        --update-program "$repo/hack/lab.d/sysupdate" "${@:2}"
 }
 
 start_controller() {
@@ -57,6 +58,7 @@ start_drover() {
             certificate "$name" "$lab/pki/$name" "$lab/pki/ca" "DNS:$name"
             start_agent "$name"
             add_node "$name"
+            if has nova; then start_heartbeat "$name"; fi
         done
     fi
     for name in "${controllers[@]}"; do

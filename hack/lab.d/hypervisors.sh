@@ -82,7 +82,10 @@ boot_host() {
 }
 
 restart_host() {
+    boot_installed_version "$1"
     boot_host "$1"
+    if [[ -e $lab/$1/has-systemd ]]; then start_systemd "$1"; fi
+    if has nova; then start_heartbeat "$1"; fi
     if has pods; then join_as_node "$1"; else start_agent "$1"; fi
 }
 

@@ -13,6 +13,8 @@ pub enum Error {
     Libvirt(#[from] virt::error::Error),
     #[error("{0}")]
     Unavailable(&'static str),
+    #[error("D-Bus: {0}")]
+    Bus(#[from] zbus::Error),
     #[error("libvirt's XML is unreadable: {0}")]
     Xml(#[from] roxmltree::Error),
     #[error("{}: {cause}", path.display())]
@@ -31,7 +33,7 @@ impl From<Error> for Status {
             Error::Libvirt(_) | Error::Unavailable(_) => Self::unavailable(message),
             Error::Xml(_) | Error::File { .. } => Self::internal(message),
             Error::Invalid(_) => Self::invalid_argument(message),
-            Error::Refused(_) => Self::failed_precondition(message),
+            Error::Bus(_) | Error::Refused(_) => Self::failed_precondition(message),
         }
     }
 }

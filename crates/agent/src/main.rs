@@ -1,8 +1,9 @@
-//! The node agent: one host's libvirt and Open vSwitch behind gRPC. It holds no Kubernetes credentials.
+//! The node agent: one host's libvirt, Open vSwitch and OS behind gRPC. It holds no Kubernetes credentials.
 //!
 //! ```text
 //! libvirt events -> libvirt::observer --+
 //! OVSDB monitor  -> ovs ----------------+-> state -> Watch
+//! logind         -> os -----------------+
 //! calls -> preflight, moves -> journal -+
 //! ```
 
@@ -67,6 +68,8 @@ struct Flags {
     ovn_run_dir: PathBuf,
     #[command(flatten)]
     host: HostFlags,
+    #[command(flatten)]
+    os: os::OsFlags,
     /// The least severe level that is logged.
     #[arg(long, default_value = "info")]
     log_level: tracing::Level,
@@ -104,13 +107,14 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let storage = Arc::new(Storage::new(flags.storage_root, &flags.state_dir).with_context(unusable)?);
     let preflight = Preflight { libvirt: libvirt.clone(), state: state.clone(), storage: storage.clone() };
     let moves = Moves::resume(preflight.clone(), &flags.state_dir).with_context(unusable)?;
-    let terms = term::Terms::load(flags.state_dir.join("term")).with_context(unusable)?;
+    let terms = term::Terms(journal::Journal::open(flags.state_dir.join("terms")).with_context(unusable)?.into());
+    let os = os::Os::start(flags.os, state.clone())?;
 
     tokio::spawn(storage.purge_set_aside(flags.keep_set_aside));
     tokio::spawn(ovs::observe(flags.ovs_run_dir, flags.ovn_run_dir, state.clone()));
     tokio::spawn(libvirt::observer::observe(libvirt, events, flags.host, state.clone(), moves.clone()));
 
-    let agent = service::Agent { state, preflight, moves, terms };
+    let agent = service::Agent { state, preflight, moves, os, terms };
     let credentials = flags.credentials.start(Some(flags.state_dir.join("identity.json")));
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {

@@ -3,19 +3,15 @@
 use std::time::Duration;
 
 use drover_rpc::v1::agent_service_server::AgentService;
-use drover_rpc::v1::{
-    AbortMigrationRequest, AbortMigrationResponse, CheckRequest, CheckResponse, DescribeRequest, DescribeResponse,
-    GetHostRequest, GetHostResponse, GetSwitchRequest, GetSwitchResponse, ListInstancesRequest, ListInstancesResponse,
-    ListMigrationsRequest, ListMigrationsResponse, MeasureRequest, MeasureResponse, ReserveRequest, ReserveResponse,
-    SettleRequest, SettleResponse, StartMigrationRequest, StartMigrationResponse, TuneMigrationRequest,
-    TuneMigrationResponse, WatchRequest, WatchResponse,
-};
+#[allow(clippy::wildcard_imports, reason = "each request and response")]
+use drover_rpc::v1::*;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tonic::{Request, Response, Status};
 
 use crate::libvirt::{guest, measure};
 use crate::moves::Moves;
+use crate::os::Os;
 use crate::preflight::Preflight;
 use crate::state::Shared;
 use crate::term::Terms;
@@ -30,10 +26,16 @@ pub struct Agent {
     pub state: Shared,
     pub preflight: Preflight,
     pub moves: Moves,
+    pub os: Os,
     pub terms: Terms,
 }
 
 impl Agent {
+    async fn instances(&self, ids: Vec<String>) -> Result<Vec<Instance>, Status> {
+        let guests = self.preflight.libvirt.read(move |connection| guest::read_all(connection, &ids)).await?;
+        Ok(guests.into_iter().map(|guest| guest.instance).collect())
+    }
+
     fn command<T>(&self, request: Request<T>) -> Result<T, Status> {
         self.terms.admit(request.metadata()).map(|()| request.into_inner())
     }
@@ -45,13 +47,14 @@ impl AgentService for Agent {
     type DescribeStream = Replies<DescribeResponse>;
 
     async fn get_host(&self, _: Request<GetHostRequest>) -> Reply<GetHostResponse> {
-        Ok(GetHostResponse { host: self.state.read(|state| state.host.clone()) }.into())
+        Ok(self
+            .state
+            .read(|state| GetHostResponse { host: state.host.clone(), system: Some(state.system.clone()) })
+            .into())
     }
 
     async fn list_instances(&self, request: Request<ListInstancesRequest>) -> Reply<ListInstancesResponse> {
-        let ids = request.into_inner().ids;
-        let guests = self.preflight.libvirt.read(move |connection| guest::read_all(connection, &ids)).await?;
-        Ok(ListInstancesResponse { instances: guests.into_iter().map(|guest| guest.instance).collect() }.into())
+        Ok(ListInstancesResponse { instances: self.instances(request.into_inner().ids).await? }.into())
     }
 
     async fn list_migrations(&self, _: Request<ListMigrationsRequest>) -> Reply<ListMigrationsResponse> {
@@ -112,5 +115,28 @@ impl AgentService for Agent {
         let request = self.command(request)?;
         self.moves.settle(request.id.clone(), request.outcome()).await?;
         Ok(SettleResponse {}.into())
+    }
+
+    async fn install_update(&self, request: Request<InstallUpdateRequest>) -> Reply<InstallUpdateResponse> {
+        self.os.install_update(self.command(request)?).await?;
+        Ok(InstallUpdateResponse {}.into())
+    }
+
+    async fn reboot(&self, request: Request<RebootRequest>) -> Reply<RebootResponse> {
+        self.os.reboot(&self.command(request)?, &self.instances(Vec::new()).await?).await?;
+        Ok(RebootResponse {}.into())
+    }
+
+    async fn delay_shutdown(&self, request: Request<DelayShutdownRequest>) -> Reply<DelayShutdownResponse> {
+        self.os.delay_shutdown(self.command(request)?.delay);
+        Ok(DelayShutdownResponse {}.into())
+    }
+
+    async fn install_certificate(
+        &self,
+        request: Request<InstallCertificateRequest>,
+    ) -> Reply<InstallCertificateResponse> {
+        let expires_unix_seconds = self.os.install_certificate(&self.preflight.libvirt, self.command(request)?).await?;
+        Ok(InstallCertificateResponse { expires_unix_seconds }.into())
     }
 }

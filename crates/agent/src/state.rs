@@ -4,16 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use drover_rpc::HEARTBEAT;
-use drover_rpc::v1::{Departure, Host, Instance, Reservation, Switch, WatchResponse};
+use drover_rpc::v1::{Departure, Host, Incident, Instance, InstanceState, Reservation, Switch, System, WatchResponse};
 use futures::Stream;
 use tokio::sync::watch;
 use tokio::time::timeout;
+
+const INCIDENTS_KEPT: usize = 100;
+/// A failing disk can raise thousands a second.
+const REPEAT_INTERVAL_MS: i64 = 10_000;
 
 #[derive(Default)]
 pub struct State {
     /// Unset until the first attempt to reach libvirt is over.
     pub host: Option<Host>,
     pub switch: Option<Switch>,
+    pub system: System,
     pub instances: BTreeMap<String, Instance>,
     pub departures: BTreeMap<String, Departure>,
     pub reservations: BTreeMap<String, Reservation>,
@@ -57,6 +62,34 @@ impl Shared {
 }
 
 impl State {
+    /// Whether libvirt is known to have no guest, and none is on its way in or out.
+    pub fn is_empty(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.libvirt_error.is_empty())
+            && self.instances.is_empty()
+            && self.reservations.is_empty()
+            && self.departures.values().all(|departure| departure.ended && departure.destination.is_empty())
+    }
+
+    pub fn record_incident(&mut self, id: &str, kind: &str, detail: String) {
+        // The copy at the losing end of a move also stops as failed, and the guest is fine.
+        let Some(guest) = self.instances.get(id).filter(|guest| guest.state() != InstanceState::InTransit) else {
+            return;
+        };
+        let (now, all) = (jiff::Timestamp::now().as_millisecond(), &mut self.system.incidents);
+        if all.iter().any(|it| it.instance_id == id && it.kind == kind && now - it.unix_ms < REPEAT_INTERVAL_MS) {
+            return;
+        }
+        let unix_ms = all.last().map_or(now, |last| now.max(last.unix_ms + 1));
+        all.drain(..all.len().saturating_sub(INCIDENTS_KEPT - 1));
+        all.push(Incident {
+            unix_ms,
+            instance_id: id.into(),
+            instance_name: guest.name.clone(),
+            kind: kind.into(),
+            detail,
+        });
+    }
+
     /// Becomes equal to `now`, and returns the difference.
     fn catch_up(&mut self, now: &Self) -> WatchResponse {
         // Before libvirt has been asked, an empty list would look like an empty host.
@@ -69,6 +102,10 @@ impl State {
         WatchResponse {
             host: now.host.as_ref().and_then(|host| catch_up_value(&mut self.host, host)),
             switch: now.switch.as_ref().and_then(|switch| catch_up_value(&mut self.switch, switch)),
+            system: (self.system != now.system).then(|| {
+                self.system.clone_from(&now.system);
+                now.system.clone()
+            }),
             instances,
             removed_instances,
             departures,

@@ -24,6 +24,15 @@ pub fn stem(text: &str) -> String {
     }
 }
 
+/// A list for a message, cut short.
+pub fn some_of(names: &[String]) -> String {
+    const NAMED: usize = 5;
+    match names.split_at_checked(NAMED) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

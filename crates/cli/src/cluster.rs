@@ -9,10 +9,12 @@ use anyhow::{Context, anyhow};
 use drover_api::kvm::{Eviction, Hypervisor, Migration};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use kube::api::{ListParams, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 /// How long a new object may go without a status before the user is told to look at the controller.
 pub const FIRST_ANSWER: Duration = Duration::from_secs(90);
@@ -76,6 +78,18 @@ impl Cluster {
             evictions: Api::all(client.clone()),
             migrations: Api::all(client),
         })
+    }
+
+    /// The hosts that are named, or else all that match `labels`.
+    pub async fn select(&self, hosts: &[String], labels: Option<&str>) -> anyhow::Result<Vec<Hypervisor>> {
+        if hosts.is_empty() {
+            return Ok(self.hypervisors.list(&ListParams::default().labels(labels.unwrap_or_default())).await?.items);
+        }
+        futures::future::try_join_all(hosts.iter().map(|host| self.hypervisor(host))).await
+    }
+
+    pub async fn edit(&self, host: &str, spec: &Value) -> anyhow::Result<Hypervisor> {
+        Ok(self.hypervisors.patch(host, &PatchParams::default(), &Patch::Merge(json!({"spec": spec}))).await?)
     }
 
     pub async fn hypervisor(&self, host: &str) -> anyhow::Result<Hypervisor> {

@@ -7,6 +7,8 @@ mod output;
 mod plan;
 mod progress;
 mod status;
+mod unfence;
+mod upgrade;
 
 use std::process::ExitCode;
 
@@ -48,6 +50,12 @@ enum Command {
         /// The hosts to check. [default: all]
         hosts: Vec<String>,
     },
+    /// Roll an OS version, or a reboot, through the hosts. With no flags, follow the roll.
+    ///
+    /// Exits with 1 if a host failed or was skipped. The roll goes on without this command.
+    Upgrade(upgrade::UpgradeFlags),
+    /// Reopen a fenced host that has returned.
+    Unfence { host: String },
     /// Print a completion script for the command kubectl-drover.
     Completions { shell: clap_complete::Shell },
 }
@@ -72,7 +80,12 @@ async fn run(Flags { command, output, cluster }: Flags) -> anyhow::Result<bool> 
         Command::Undrain { host } => drain::undrain(&connect.await?, &host, output).await,
         Command::Migrate(flags) => migrate::migrate(&connect.await?, flags, output).await,
         Command::Status { host } => status::show(&connect.await?, host.as_deref(), output).await.map(|()| true),
-        Command::Check { hosts } => plan::check(&connect.await?, hosts, output).await,
+        Command::Check { hosts } => {
+            let cluster = connect.await?;
+            plan::check(&cluster, &cluster.select(&hosts, None).await?, output).await
+        }
+        Command::Upgrade(flags) => upgrade::upgrade(&connect.await?, flags, output).await,
+        Command::Unfence { host } => unfence::unfence(&connect.await?, &host, output).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Flags::command(), "kubectl-drover", &mut script);

@@ -6,7 +6,7 @@ use drover_api::kvm::{Eviction, EvictionSpec, Hypervisor};
 use drover_api::naming;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::ResourceExt;
-use kube::api::{DeleteParams, ListParams, PostParams};
+use kube::api::{DeleteParams, PostParams};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -81,18 +81,13 @@ pub async fn show(cluster: &Cluster, hypervisor: &Hypervisor, format: Format) ->
     Ok(verdict.drainable)
 }
 
-pub async fn check(cluster: &Cluster, hosts: Vec<String>, format: Format) -> anyhow::Result<bool> {
-    let hypervisors = if hosts.is_empty() {
-        cluster.hypervisors.list(&ListParams::default()).await?.items
-    } else {
-        futures::future::try_join_all(hosts.iter().map(|host| cluster.hypervisor(host))).await?
-    };
+pub async fn check(cluster: &Cluster, hypervisors: &[Hypervisor], format: Format) -> anyhow::Result<bool> {
     // After an error nothing more is started, but those under way get to delete their Evictions.
     let failed = std::cell::Cell::new(false);
     let ask = async |hypervisor| {
         dry_run(cluster, hypervisor).await.inspect_err(|_| failed.set(true)).map(|answer| Verdict::of(&answer))
     };
-    let unasked = stream::iter(&hypervisors).take_while(|_| std::future::ready(!failed.get()));
+    let unasked = stream::iter(hypervisors).take_while(|_| std::future::ready(!failed.get()));
     let verdicts: Vec<_> = unasked.map(ask).buffered(CHECKS_AT_ONCE).collect().await;
     let verdicts = verdicts.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
 

@@ -3,6 +3,7 @@
 use drover_api::kvm::eviction::EVICTING;
 use drover_api::kvm::hypervisor::READY;
 use drover_api::kvm::migration::SUCCEEDED;
+use drover_api::kvm::recovery::FENCED;
 use drover_api::kvm::{Eviction, Hypervisor, Migration};
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -44,6 +45,11 @@ pub async fn show(cluster: &Cluster, host: Option<&str>, format: Format) -> anyh
             ["GUEST", "UUID", "ACTIVE"],
             guests.map(|guest| [guest.name.clone(), guest.id.clone(), guest.active.to_string()]).collect(),
         );
+        let casualties = hypervisors.iter().flat_map(|host| host.fence().into_iter().flat_map(|fence| &fence.guests));
+        section(
+            ["GUEST OF A FENCED HOST", "STATE", "DETAIL"],
+            casualties.map(|guest| [guest.name.clone(), format!("{:?}", guest.state), guest.message.clone()]).collect(),
+        );
         section(["EVICTION", "HOST", "STATE", "REASON", "DETAIL"], evictions.iter().map(eviction_row).collect());
         section(["MIGRATION", "FROM", "TO", "DETAIL"], migrations.iter().map(migration_row).collect());
         output::blockers(evictions.iter().flat_map(|eviction| &eviction.status).flat_map(|status| &status.blockers));
@@ -69,7 +75,12 @@ fn host_row(hypervisor: &Hypervisor) -> [String; 6] {
         or_dash(status.num_instances),
         or_dash(gib),
         or_dash(has.map(|has| &has.cpus)),
-        ready.filter(|ready| ready.status != "True").map(|ready| ready.message.clone()).unwrap_or_default(),
+        status
+            .conditions
+            .get(FENCED)
+            .or(ready.filter(|ready| ready.status != "True"))
+            .map(|ready| ready.message.clone())
+            .unwrap_or_default(),
     ]
 }
 

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use drover_api::kvm::hypervisor::TERMINATING;
+use drover_api::kvm::hypervisor::{READY, TERMINATING};
 use drover_api::kvm::migration::{Operation, SUCCEEDED};
 use drover_api::kvm::{Eviction, Hypervisor, HypervisorStatus, Migration};
 use drover_api::naming::POOL_LABEL;
-use drover_fleet::{Fleet, HostView};
+use drover_fleet::{Fleet, HostView, Leader};
 use drover_openstack::LoginFlags;
 use drover_rpc::credentials::Credentials;
 use drover_rpc::room::Room;
@@ -44,6 +44,7 @@ impl Watches {
 fn drop_inventory(hypervisor: &mut Hypervisor) {
     hypervisor.status = hypervisor.status.take().map(|status| HypervisorStatus {
         instances: Vec::new(),
+        shared_disks: Vec::new(),
         domain_capabilities: None,
         ..status
     });
@@ -72,12 +73,8 @@ impl Context {
         term: Term,
     ) -> Self {
         let Watches { hypervisors, evictions, migrations, settings } = watches;
-        let calls = runtime.metrics.clone();
-        let fleet = Fleet::new(
-            credentials,
-            Some(term.0),
-            Arc::new(move |method, result, took| calls.record_call("agent", method, result, took)),
-        );
+        let leader = Leader { controller: runtime.controller, term: term.0 };
+        let fleet = Fleet::new(credentials, leader, Arc::new(runtime.metrics.call_recorder("agent")));
         let metrics = MoveMetrics::register(&runtime.metrics, &evictions, &migrations);
         let cloud = Cloud::new(&runtime, openstack);
         let (sources, planning) = Default::default();
@@ -124,7 +121,7 @@ impl Context {
 
     pub fn is_closed(&self, host: &str) -> bool {
         // Maintenance counts before its Eviction exists.
-        self.hypervisors.get(host).is_some_and(|hypervisor| hypervisor.spec.draining_mode().is_some())
+        self.hypervisors.get(host).is_some_and(|it| it.spec.draining_mode().is_some() || it.is_in_ha_maintenance())
             || !self.evictions.filter(|eviction| eviction.closes(host)).is_empty()
     }
 
@@ -132,6 +129,9 @@ impl Context {
     pub fn destination(&self, origin: &str, host: &str) -> Result<Arc<HostView>, String> {
         let hypervisor = self.hypervisors.get(host).ok_or("there is no such Hypervisor")?;
         let status = hypervisor.status.as_ref();
+        if hypervisor.is_in_ha_maintenance() {
+            return Err("it is in ha maintenance".into());
+        }
         if self.is_closed(host) {
             return Err("it is closed by an Eviction".into());
         }
@@ -149,6 +149,24 @@ impl Context {
             return Err("it belongs to Nova".into());
         }
         Ok(view)
+    }
+
+    pub fn awaits_reboot(&self, host: &str) -> bool {
+        self.hypervisors.get(host).is_some_and(|hypervisor| hypervisor.awaits_reboot())
+    }
+
+    /// During a rolling update, the hosts of Nova's that are done with it. Empty at any other time.
+    pub fn updated_in_nova(&self, origin: &str) -> Vec<Arc<HostView>> {
+        let own_pool = self.hypervisors.get(origin).as_deref().and_then(pool).cloned();
+        let peers = self
+            .hypervisors
+            .filter(|it| it.nova_host().is_some() && it.name_any() != origin && pool(it) == own_pool.as_ref());
+        if !peers.iter().any(|peer| peer.awaits_reboot()) {
+            return Vec::new();
+        }
+        let is_open = |peer: &&Arc<Hypervisor>| peer.condition(READY).is_some_and(|ready| ready.status == "True");
+        let updated = peers.iter().filter(is_open).filter(|peer| !peer.awaits_reboot());
+        updated.filter_map(|peer| self.fleet.live_view(&peer.name_any()).ok()).collect()
     }
 
     /// Every host but `origin`, by name.

@@ -5,14 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use drover_rpc::v1::agent_service_client::AgentServiceClient;
-use drover_rpc::v1::{
-    AbortCause, AbortMigrationRequest, CheckRequest, DescribeRequest, DescribeResponse, Instance, ListInstancesRequest,
-    ListMigrationsRequest, ListMigrationsResponse, MeasureRequest, Measurement, Needs, Outcome, ReserveRequest,
-    ReserveResponse, SettleRequest, StartMigrationRequest, TuneMigrationRequest, Tuning, Verdict, WatchRequest,
-    WatchResponse,
-};
-use drover_rpc::{MAX_MESSAGE_BYTES, TERM_HEADER, root_cause};
+#[allow(clippy::wildcard_imports, reason = "each request and response")]
+use drover_rpc::v1::*;
+use drover_rpc::{CALLER_HEADER, MAX_MESSAGE_BYTES, TERM_HEADER, root_cause};
 use tokio::time::timeout;
+use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
 use tonic::{Code, Request, Response, Status, Streaming};
 
@@ -21,6 +18,13 @@ const CALL_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// Is told each call's method, result and duration.
 pub type CallObserver = Arc<dyn Fn(&str, &str, Duration) + Send + Sync>;
+
+/// Who is calling. Agents refuse the commands of a term that is over.
+#[derive(Clone, Copy)]
+pub struct Leader {
+    pub controller: &'static str,
+    pub term: i64,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -42,7 +46,7 @@ pub struct Description {
 pub struct Agent {
     pub(crate) host: String,
     pub(crate) channel: Channel,
-    pub(crate) term: Option<i64>,
+    pub(crate) leader: Leader,
     pub(crate) observer: CallObserver,
 }
 
@@ -53,9 +57,8 @@ impl Agent {
 
     fn command<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
-        if let Some(term) = self.term {
-            request.metadata_mut().insert(TERM_HEADER, term.into());
-        }
+        request.metadata_mut().insert(TERM_HEADER, self.leader.term.into());
+        request.metadata_mut().insert(CALLER_HEADER, MetadataValue::from_static(self.leader.controller));
         request
     }
 
@@ -133,5 +136,24 @@ impl Agent {
     pub async fn settle(&self, id: &str, outcome: Outcome) -> Result<(), AgentError> {
         let request = self.command(SettleRequest { id: id.into(), outcome: outcome.into() });
         self.call("Settle", self.client().settle(request)).await.map(drop)
+    }
+
+    pub async fn install_update(&self, request: InstallUpdateRequest) -> Result<(), AgentError> {
+        self.call("InstallUpdate", self.client().install_update(self.command(request))).await.map(drop)
+    }
+
+    pub async fn reboot(&self, request: RebootRequest) -> Result<(), AgentError> {
+        self.call("Reboot", self.client().reboot(self.command(request))).await.map(drop)
+    }
+
+    pub async fn delay_shutdown(&self, delay: bool) -> Result<(), AgentError> {
+        let request = self.command(DelayShutdownRequest { delay });
+        self.call("DelayShutdown", self.client().delay_shutdown(request)).await.map(drop)
+    }
+
+    /// Returns when it expires, in Unix seconds.
+    pub async fn install_certificate(&self, request: InstallCertificateRequest) -> Result<i64, AgentError> {
+        let request = self.command(request);
+        Ok(self.call("InstallCertificate", self.client().install_certificate(request)).await?.expires_unix_seconds)
     }
 }

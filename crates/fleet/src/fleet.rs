@@ -14,7 +14,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::{Agent, AgentError, CallObserver, Contact, HostView};
+use crate::{Agent, AgentError, CallObserver, Contact, HostView, Leader};
 
 /// Several heartbeats, so that a link full of guest memory does not look like a dead host.
 const SILENCE_LIMIT: Duration = HEARTBEAT.saturating_mul(4);
@@ -31,7 +31,7 @@ pub struct Change {
 #[derive(Clone)]
 pub struct Fleet {
     credentials: Credentials,
-    term: Option<i64>,
+    leader: Leader,
     observer: CallObserver,
     inner: Arc<Mutex<Inner>>,
 }
@@ -56,9 +56,8 @@ impl Inner {
 }
 
 impl Fleet {
-    /// A controller that commands agents gives its leader's `term`.
-    pub fn new(credentials: Credentials, term: Option<i64>, observer: CallObserver) -> Self {
-        Self { credentials, term, observer, inner: Arc::default() }
+    pub fn new(credentials: Credentials, leader: Leader, observer: CallObserver) -> Self {
+        Self { credentials, leader, observer, inner: Arc::default() }
     }
 
     /// Starts following the agent at `address`, or forgets the host if there is none.
@@ -132,7 +131,7 @@ impl Fleet {
         let endpoint = self.credentials.current().endpoint(address, host)?;
         let endpoint = endpoint.http2_keep_alive_interval(HEARTBEAT * 2).keep_alive_timeout(HEARTBEAT * 2);
         let channel = Box::pin(endpoint.connect()).await?;
-        let agent = Agent { host: host.into(), channel, term: self.term, observer: self.observer.clone() };
+        let agent = Agent { host: host.into(), channel, leader: self.leader, observer: self.observer.clone() };
         let mut stream = timeout(SILENCE_LIMIT, Box::pin(agent.watch())).await.map_err(|_| "no answer")??;
         loop {
             let news =

@@ -11,6 +11,6 @@ pub mod schedule;
 pub mod survey;
 mod view;
 
-pub use crate::agent::{Agent, AgentError, CallObserver, Description};
+pub use crate::agent::{Agent, AgentError, CallObserver, Description, Leader};
 pub use crate::fleet::{Change, Fleet};
 pub use crate::view::{Contact, HostView};

@@ -15,6 +15,8 @@ pub struct Site<'a> {
     pub name: &'a str,
     pub room: Room,
     pub answer: &'a Answer,
+    /// A guest that came here would soon have to move again.
+    pub awaits_reboot: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +59,8 @@ impl Site<'_> {
 /// Places the guests together, and returns the result for each in order.
 ///
 /// Those with the fewest choices go first, then the largest, so that easy guests do not take the only room that a
-/// hard one could use. Each goes where most memory is free, which also spreads the traffic.
+/// hard one could use. Each goes to a host that awaits no reboot if it can, and then to where most memory is free,
+/// which also spreads the traffic.
 pub fn place(guests: &[Traveller], sites: &mut [Site]) -> Vec<Result<Destination, Blocker>> {
     let mut order: Vec<_> = guests.iter().enumerate().collect();
     order.sort_by_cached_key(|(_, Traveller { instance, .. })| {
@@ -72,7 +75,13 @@ pub fn place(guests: &[Traveller], sites: &mut [Site]) -> Vec<Result<Destination
 fn place_one(guest: &Traveller, sites: &mut [Site]) -> Result<Destination, Blocker> {
     let open = sites.iter_mut().filter(|site| site.objection(guest.instance).is_none());
     let best = open.min_by_key(|site| {
-        (guest.failed_at.contains(&site.name), Reverse(site.room.free_memory()), site.room.guests(), site.name)
+        (
+            guest.failed_at.contains(&site.name),
+            site.awaits_reboot,
+            Reverse(site.room.free_memory()),
+            site.room.guests(),
+            site.name,
+        )
     });
     let Some(site) = best else { return Err(explain(guest.instance, sites)) };
     let copies = site.welcomes(guest.instance).map(|verdict| verdict.copies.clone()).unwrap_or_default();
@@ -142,7 +151,7 @@ mod tests {
         let mut sites: Vec<_> = answers
             .iter()
             .zip(memory)
-            .map(|((name, answer), memory)| Site { name, room: room(memory), answer })
+            .map(|((name, answer), memory)| Site { name, room: room(memory), answer, awaits_reboot: false })
             .collect();
         let guests: Vec<_> = guests.iter().map(|instance| Traveller { instance, failed_at: Vec::new() }).collect();
         place(&guests, &mut sites).into_iter().map(|placed| placed.map(|to| to.host.parse().unwrap())).collect()

@@ -60,3 +60,20 @@ pub async fn reserve(
         request.digests = response.digests_wanted;
     }
 }
+
+/// For each of the guests `ids`, the `peers` that are proved to have all the disks that it writes to.
+pub async fn sharers(
+    source: &Agent,
+    ids: Vec<String>,
+    peers: &[Agent],
+) -> Result<HashMap<String, Vec<String>>, AgentError> {
+    let description = source.describe(DescribeRequest { ids, ..DescribeRequest::default() }).await?;
+    let answers = join_all(peers.iter().map(|peer| peer.check(description.guests.clone()))).await;
+    let mut sharers = HashMap::<_, Vec<_>>::new();
+    for (peer, verdicts) in peers.iter().zip(answers) {
+        for verdict in verdicts.into_iter().flatten().filter(|verdict| verdict.shares_disks) {
+            sharers.entry(verdict.instance_id).or_default().push(peer.host.clone());
+        }
+    }
+    Ok(sharers)
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_rpc::v1::{Departure, Host, Instance, Reservation, Switch, WatchResponse};
+use drover_rpc::v1::{Departure, Host, Instance, Reservation, Switch, System, WatchResponse};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Contact {
@@ -20,6 +20,7 @@ pub struct HostView {
     pub contact: Contact,
     pub host: Host,
     pub switch: Option<Switch>,
+    pub system: System,
     /// Ordered by ID.
     pub instances: Vec<Instance>,
     pub departures: BTreeMap<String, Departure>,
@@ -56,6 +57,7 @@ impl HostView {
         let is_only_progress = news.departures.iter().all(is_progress)
             && (news.host.is_none()
                 && news.switch.is_none()
+                && news.system.is_none()
                 && news.instances.is_empty()
                 && news.reservations.is_empty())
             && [&news.removed_instances, &news.removed_departures, &news.removed_reservations]
@@ -64,6 +66,9 @@ impl HostView {
 
         if let Some(host) = news.host {
             self.host = host;
+        }
+        if let Some(system) = news.system {
+            self.system = system;
         }
         self.switch = news.switch.or(self.switch.take());
         self.instances.retain(|instance| !news.removed_instances.contains(&instance.id));

@@ -3,39 +3,44 @@
 use std::sync::Arc;
 
 use drover_api::kvm::hypervisor::{OFFBOARDED, READY};
-use drover_api::kvm::{Eviction, EvictionSpec, Hypervisor, HypervisorStatus};
-use drover_api::naming;
+use drover_api::kvm::recovery::{BMC_REACHABLE, FENCED, Fate};
+use drover_api::kvm::update::OPERATING_SYSTEM_UPDATE;
+use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_runtime::{Next, Reconciler};
 use futures::StreamExt;
-use futures::future::ready;
 use futures::stream::select_all;
 use kube::ResourceExt;
-use kube::api::ObjectMeta;
 
-use crate::Context;
+use crate::error::{Error, Result};
+use crate::evictions::{self, Purpose};
+use crate::incidents::Incidents;
 use crate::status::{self, Observed};
+use crate::{Context, shutdown};
 
 pub async fn run(context: &Context) {
     let wake = select_all([
-        context.fleet.changes().filter_map(|change| ready(change.is_structural.then_some(change.host))).boxed(),
+        context.news(),
         context.ovs_nodes.changes().map(|ovs_node| ovs_node.name_any()).boxed(),
         context.nodes.changes().map(|node| node.name_any()).boxed(),
         context.evictions.changes().map(|eviction| eviction.spec.hypervisor.clone()).boxed(),
     ]);
-    context.runtime.reconcile(&Hypervisors(context), &context.hypervisors, wake).await;
+    context
+        .runtime
+        .reconcile(&Hypervisors(context, Incidents::new(&context.runtime)), &context.hypervisors, wake)
+        .await;
 }
 
-struct Hypervisors<'a>(&'a Context);
+struct Hypervisors<'a>(&'a Context, Incidents);
 
 impl Reconciler for Hypervisors<'_> {
     type Object = Hypervisor;
-    type Error = kube::Error;
+    type Error = Error;
 
     const HEADLINE: &'static str = READY;
-    const ROUTINE: &'static [&'static str] = &["Ready", "Evicting", "Evicted", "Onboarding", "Offboarded"];
+    const ROUTINE: &'static [&'static str] = &["Ready", "Evicting", "Evicted", "Onboarding", "Offboarded", "Rebooting"];
     const CONCURRENCY: u16 = 16;
 
-    async fn reconcile(&self, hypervisor: &Hypervisor, status: &mut HypervisorStatus) -> kube::Result<Next> {
+    async fn reconcile(&self, hypervisor: &Hypervisor, status: &mut HypervisorStatus) -> Result<Next> {
         let (context, name) = (self.0, hypervisor.name_any());
         let node = context.nodes.get(&name);
         status::locate(hypervisor, node.as_deref(), context.agent_port, status);
@@ -53,7 +58,11 @@ impl Reconciler for Hypervisors<'_> {
             },
             status,
         );
-        self.keep_maintenance(hypervisor, &evictions).await?;
+        self.keep_maintenance(hypervisor).await?;
+        if let Some(view) = &view {
+            self.1.announce(&context.runtime, hypervisor, &view.system.incidents, status);
+            shutdown::keep(context, hypervisor, view).await?;
+        }
         self.keep_ovs_node(
             hypervisor,
             view.is_some_and(|view| view.switch.as_ref().is_some_and(|switch| switch.present)),
@@ -64,37 +73,15 @@ impl Reconciler for Hypervisors<'_> {
 }
 
 impl Hypervisors<'_> {
-    /// One Eviction of our own while `spec.maintenance` is set or the host is offboarded, and none otherwise.
-    /// Others' are left alone.
-    async fn keep_maintenance(&self, hypervisor: &Hypervisor, evictions: &[Arc<Eviction>]) -> kube::Result<()> {
-        let name = hypervisor.name_any();
-        let is_ours = |eviction: &&Arc<Eviction>| {
-            eviction.drains(&name)
-                && eviction.owner_references().iter().any(|owner| Some(&owner.uid) == hypervisor.metadata.uid.as_ref())
-        };
-        let ours: Vec<_> = evictions.iter().filter(is_ours).collect();
-        let is_leaving = hypervisor.status.as_ref().is_some_and(|status| status.conditions.get(OFFBOARDED).is_some());
+    /// The host is closed while `spec.maintenance` is set or it is being offboarded.
+    async fn keep_maintenance(&self, hypervisor: &Hypervisor) -> kube::Result<()> {
         let maintenance = hypervisor.spec.draining_mode().map(|mode| format!("spec.maintenance is {mode}"));
-        match maintenance.or_else(|| is_leaving.then(|| "The Node is being terminated".into())) {
-            Some(cause) if ours.is_empty() && hypervisor.metadata.deletion_timestamp.is_none() => {
-                let given = hypervisor.spec.maintenance_reason.clone().filter(|reason| !reason.is_empty());
-                let reason = given.unwrap_or(cause);
-                let named = ObjectMeta {
-                    generate_name: Some(format!("{}-maintenance-", naming::stem(&name))),
-                    ..ObjectMeta::default()
-                };
-                let metadata = self.0.runtime.scope.child_of(hypervisor, named);
-                let spec = EvictionSpec { hypervisor: name, reason, dry_run: false };
-                self.0.evictions.create(&Eviction { metadata, spec, status: None }).await?;
-            }
-            Some(_) => {}
-            None => {
-                for eviction in ours {
-                    self.0.evictions.delete(eviction).await?;
-                }
-            }
-        }
-        Ok(())
+        let cause =
+            maintenance.or_else(|| hypervisor.condition(OFFBOARDED).map(|_| "The Node is being terminated".into()));
+        let given = hypervisor.spec.maintenance_reason.clone().filter(|reason| !reason.is_empty());
+        evictions::keep(self.0, hypervisor, Purpose::Maintenance, cause.map(|cause| given.unwrap_or(cause)))
+            .await
+            .map(drop)
     }
 
     async fn keep_ovs_node(&self, hypervisor: &Hypervisor, has_switch: bool) -> kube::Result<()> {
@@ -105,17 +92,35 @@ impl Hypervisors<'_> {
     }
 }
 
+/// A host's state, if the metric has one, and its value.
+type Sample<'a> = Option<(Option<&'a str>, f64)>;
+
 pub fn register_metrics(context: &Context) {
-    let hypervisors = context.hypervisors.clone();
-    context.runtime.metrics.gauge(
-        "hypervisor_state",
-        "One for each host, with its Ready condition's reason",
-        move || {
-            let sample = |hypervisor: Arc<Hypervisor>| {
-                let state = hypervisor.status.as_ref()?.conditions.reason(READY)?.to_owned();
-                Some((vec![("hypervisor", hypervisor.name_any()), ("state", state)], 1.0))
-            };
-            hypervisors.all().into_iter().filter_map(sample).collect()
-        },
-    );
+    let per_host = |name, help, read: fn(&Hypervisor) -> Sample| {
+        let hypervisors = context.hypervisors.clone();
+        let sample = move |hypervisor: Arc<Hypervisor>| {
+            let (state, value) = read(&hypervisor)?;
+            let state = state.map(|state| ("state", state.to_owned()));
+            Some(([("hypervisor", hypervisor.name_any())].into_iter().chain(state).collect(), value))
+        };
+        context.runtime.metrics.gauge(name, help, move || hypervisors.all().into_iter().filter_map(sample).collect());
+    };
+    per_host("hypervisor_state", "One for each host, with its Ready condition's reason", |it| state(it, READY));
+    per_host("hypervisor_update", "One for each host with an update, with its step", |it| {
+        state(it, OPERATING_SYSTEM_UPDATE)
+    });
+    per_host("hypervisor_fence", "One for each suspect or fenced host, with its state", |it| state(it, FENCED));
+    per_host("hypervisor_bmc", "One for each host with a BMC, with the last check's result", |it| {
+        state(it, BMC_REACHABLE)
+    });
+    per_host("hypervisor_guests_down", "Guests of a fenced host that do not run elsewhere", |it| {
+        Some((None, it.fence()?.guests.iter().filter(|guest| guest.state != Fate::Restarted).count() as f64))
+    });
+    per_host("hypervisor_certificate_expiry_seconds", "When libvirt's certificate expires, in Unix time", |it| {
+        Some((None, it.status.as_ref()?.certificate_expiry.as_ref()?.0.as_second() as f64))
+    });
+}
+
+fn state<'a>(hypervisor: &'a Hypervisor, condition: &str) -> Sample<'a> {
+    Some((Some(&hypervisor.condition(condition)?.reason), 1.0))
 }

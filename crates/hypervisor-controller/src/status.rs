@@ -9,6 +9,8 @@ use drover_api::kvm::hypervisor::{
     Capabilities, DomainCapabilities, Instance, LIBVIRT_CONNECTION, Maintenance, OFFBOARDED, ONBOARDING,
     OperatingSystem, READY, SPEC_SUPPORTED, TAINTED, TERMINATING, onboarding,
 };
+use drover_api::kvm::recovery::{BMC_REACHABLE, FENCED, HA_ENABLED, OUT_OF_SERVICE_TAINT};
+use drover_api::kvm::update::step;
 use drover_api::kvm::{Eviction, Hypervisor, HypervisorSpec, HypervisorStatus};
 use drover_api::naming::{MIGRATION_ADDRESS_ANNOTATION, POOL_LABEL};
 use drover_api::units;
@@ -42,6 +44,12 @@ pub fn locate(hypervisor: &Hypervisor, node: Option<&Node>, agent_port: u16, sta
 
 pub fn describe(seen: &Observed, status: &mut HypervisorStatus) {
     let terminating = terminating(seen, status);
+    if let Some(view) = seen.view {
+        crate::shutdown::describe(seen.hypervisor, view, status);
+        if view.contact == Contact::Live {
+            status.boot_id = Some(view.system.boot_id.clone());
+        }
+    }
     // After a restart of the controller, what was known stands until the agent has had its chance to answer.
     if seen.view.is_none_or(|view| view.contact != Contact::Pending) {
         status.conditions.set(READY, ready(seen, &terminating, status));
@@ -51,6 +59,7 @@ pub fn describe(seen: &Observed, status: &mut HypervisorStatus) {
     }
     status.conditions.set(TAINTED, tainted(seen.node));
     status.conditions.set(TERMINATING, terminating);
+    status.conditions.set(HA_ENABLED, ha_enabled(seen, status));
     status.conditions.set(SPEC_SUPPORTED, spec_supported(&seen.hypervisor.spec, seen.has_openstack));
     if let Some(view) = seen.view.filter(|view| view.fault().is_none()) {
         copy_facts(view, status);
@@ -60,6 +69,13 @@ pub fn describe(seen: &Observed, status: &mut HypervisorStatus) {
 fn ready(seen: &Observed, terminating: &Finding, status: &HypervisorStatus) -> Finding {
     if status.conditions.is_true(OFFBOARDED) {
         return Finding::no("Offboarded", "The host has left Nova");
+    }
+    if seen.hypervisor.is_in_ha_maintenance() {
+        let detail = status.conditions.get(FENCED).map_or("spec.maintenance is ha", |fenced| &fenced.message);
+        return Finding::no(if status.fence.is_some() { "Fenced" } else { "HaRequested" }, detail);
+    }
+    if status.shutdown.is_some() || seen.hypervisor.update_step() == Some(step::REBOOTING) {
+        return Finding::no("Rebooting", "The host is shutting down, or has not come back yet");
     }
     let Some(view) = seen.view else {
         return Finding::no(
@@ -136,15 +152,6 @@ fn terminating(seen: &Observed, status: &HypervisorStatus) -> Finding {
 }
 
 fn spec_supported(spec: &HypervisorSpec, has_openstack: bool) -> Finding {
-    let fields = [
-        ("maintenance: ha", spec.maintenance == Some(Maintenance::Ha)),
-        ("version", spec.version.as_ref().is_some_and(|version| !version.is_empty())),
-        ("reboot", spec.reboot),
-        ("evacuateOnReboot", spec.evacuate_on_reboot),
-        ("highAvailability", spec.high_availability),
-        ("createCertManagerCertificate", spec.create_cert_manager_certificate),
-        ("installCertificate", spec.install_certificate),
-    ];
     let for_nova = [
         ("lifecycleEnabled", spec.lifecycle_enabled),
         ("skipTests", spec.skip_tests),
@@ -152,24 +159,34 @@ fn spec_supported(spec: &HypervisorSpec, has_openstack: bool) -> Finding {
         ("aggregates", !spec.aggregates.is_empty()),
         ("allowedProjects", !spec.allowed_projects.is_empty()),
     ];
-    let idle = |fields: &[(&str, bool)], when| {
-        let set: Vec<_> = fields.iter().filter_map(|(name, is_set)| is_set.then_some(*name)).collect();
-        (!set.is_empty()).then(|| format!("These have no effect {when}: {}", set.join(", ")))
-    };
-    let lacking = if has_openstack {
-        (!spec.lifecycle_enabled).then_some("without lifecycleEnabled")
-    } else {
-        Some("without OpenStack")
-    };
-    let remarks = [idle(&fields, "in this version"), lacking.and_then(|when| idle(&for_nova, when))];
-    match &remarks.into_iter().flatten().collect::<Vec<_>>()[..] {
-        [] => Finding::yes("Supported", "Every field that is set takes effect"),
-        remarks => Finding::no("Unsupported", remarks.join(". ")),
+    let set: Vec<_> = for_nova.iter().filter_map(|(name, is_set)| is_set.then_some(*name)).collect();
+    if set.is_empty() || (has_openstack && spec.lifecycle_enabled) {
+        return Finding::yes("Supported", "Every field that is set takes effect");
+    }
+    let lacking = if has_openstack { "lifecycleEnabled" } else { "OpenStack" };
+    Finding::no("Unsupported", format!("These have no effect without {lacking}: {}", set.join(", ")))
+}
+
+fn ha_enabled(seen: &Observed, status: &HypervisorStatus) -> Finding {
+    match status.conditions.get(BMC_REACHABLE) {
+        _ if !seen.hypervisor.spec.high_availability => Finding::no("Disabled", "highAvailability is off"),
+        _ if seen.hypervisor.spec.bmc.is_none() => {
+            Finding::no("NoBmc", format!("Without spec.bmc, only the taint {OUT_OF_SERVICE_TAINT} can fence the host"))
+        }
+        _ if seen.node.is_none() => {
+            Finding::no("NoNode", "With no Node to confirm a death, only maintenance: ha fences the host")
+        }
+        Some(bmc) if bmc.status == "True" => {
+            Finding::yes("Succeeded", "If the host dies, it is fenced through its BMC")
+        }
+        Some(bmc) => Finding::no("BmcUnusable", &bmc.message),
+        None => Finding::unknown("Checking", "The BMC has not been asked yet"),
     }
 }
 
 fn copy_facts(view: &HostView, status: &mut HypervisorStatus) {
     let host = view.host.clone();
+    status.system_uuid = Some(host.uuid).filter(|uuid| !uuid.is_empty());
     status.lib_virt_version = Some(host.libvirt_version);
     status.operating_system = host.operating_system.map(|os| OperatingSystem {
         version: os.version,

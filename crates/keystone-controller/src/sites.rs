@@ -37,7 +37,7 @@ impl Sites {
         let metrics = runtime.metrics.clone();
         let policy = Policy {
             objection: Arc::new(move |address| egress.objection(address)),
-            observer: Arc::new(move |method, result, took| metrics.record_call("keystone", method, result, took)),
+            observer: Arc::new(metrics.call_recorder("keystone")),
         };
         Self { policy, default_ca, known: Mutex::default() }
     }

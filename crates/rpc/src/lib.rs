@@ -17,6 +17,8 @@ use std::time::Duration;
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 /// The header in which a controller says which leader it is.
 pub const TERM_HEADER: &str = "drover-term";
+/// The header that says which controller the term is of.
+pub const CALLER_HEADER: &str = "drover-caller";
 /// The longest that a `Watch` stays silent.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
 /// The bandwidth of a move that waits for its turn, in MiB/s. Zero would mean no limit.
@@ -31,4 +33,10 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
         (None, Some(status)) => status.message().to_owned(),
         (None, None) => error.to_string(),
     }
+}
+
+/// `HOST[:PORT]` without its port, and without the brackets of an IPv6 address.
+pub fn host_of(address: &str) -> &str {
+    let split = address.rsplit_once(':').filter(|_| !address.ends_with(']'));
+    split.map_or(address, |(host, _port)| host).trim_matches(['[', ']'])
 }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures::{Stream, StreamExt};
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{ParsedCertificate, VerifierBuilderError, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,8 @@ pub enum Error {
     Rustls(#[from] rustls::Error),
     #[error("the CA is unusable: {0}")]
     Authority(#[from] VerifierBuilderError),
+    #[error("{0:?} is not a host's name")]
+    Name(String),
 }
 
 /// A certificate, its key and the CA to trust, each in PEM. Not `Debug`, so the key cannot reach a log.
@@ -57,12 +61,35 @@ pub enum Clients {
     Anyone,
 }
 
+fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, pem::Error> {
+    CertificateDer::pem_slice_iter(pem.as_bytes()).collect()
+}
+
 impl Identity {
-    /// Also serves to check that the three parts are whole and belong together.
-    pub fn server_config(&self, clients: Clients) -> Result<ServerConfig, Error> {
-        let certificates = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    fn roots(&self) -> Result<RootCertStore, Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(certificates(&self.ca)?);
+        Ok(roots)
+    }
+
+    /// Checks that a peer with the same CA would accept it now, as the server `name` and as a client.
+    /// Returns when it expires, in Unix seconds.
+    pub fn verify(&self, name: &str) -> Result<i64, Error> {
+        self.server_config(Clients::Anyone)?;
+        let (roots, provider) = (Arc::new(self.roots()?), Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+        let (chain, now) = (certificates(&self.certificate)?, UnixTime::now());
+        let (own, issuers) = chain.split_first().ok_or(pem::Error::NoItemsFound)?;
+        let name = ServerName::try_from(name).map_err(|_| Error::Name(name.into()))?;
+        let as_server = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
+        as_server.verify_server_cert(own, issuers, &name, &[], now)?;
+        WebPkiClientVerifier::builder_with_provider(roots, provider).build()?.verify_client_cert(own, issuers, now)?;
+        let (_, parsed) = x509_parser::parse_x509_certificate(own).map_err(|_| pem::Error::NoItemsFound)?;
+        Ok(parsed.validity.not_after.timestamp())
+    }
+
+    /// Also serves to check that the three parts are whole and belong together.
+    pub fn server_config(&self, clients: Clients) -> Result<ServerConfig, Error> {
+        let roots = self.roots()?;
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let verifier = match clients {
             Clients::Certified => {

@@ -69,7 +69,7 @@ pub struct Runtime {
     pub scope: Scope,
     pub metrics: Arc<Metrics>,
     /// The controller's name, such as `eviction`.
-    controller: &'static str,
+    pub controller: &'static str,
     replica: String,
     /// The only namespace that this installation looks after, if there is one.
     pub watched: Option<String>,

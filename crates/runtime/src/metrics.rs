@@ -60,6 +60,12 @@ impl Metrics {
         self.calls.get_or_create(&labels).observe(took.as_secs_f64());
     }
 
+    /// For a client that reports each call's method, result and duration.
+    pub fn call_recorder(self: &Arc<Self>, system: &'static str) -> impl Fn(&str, &str, Duration) + use<> {
+        let metrics = self.clone();
+        move |method, result, took| metrics.record_call(system, method, result, took)
+    }
+
     pub(crate) fn record_reconcile(&self, kind: &str, result: &str, took: Duration) {
         let labels = vec![("kind", kind.into()), ("result", result.into())];
         self.reconciles.get_or_create(&labels).observe(took.as_secs_f64());

@@ -72,6 +72,11 @@ impl<T: DeserializeOwned + Default + Send + Sync + 'static> Settings<T> {
         Ok(serde_saphyr::from_str::<Option<T>>(text)?.unwrap_or_default())
     }
 
+    /// Yields whenever the controller's own ConfigMap changes.
+    pub fn changes(&self) -> impl futures::Stream<Item = ()> + use<T> {
+        self.global.changes().map(drop)
+    }
+
     pub fn current(&self) -> Arc<T> {
         self.of(&self.runtime.namespace)
     }

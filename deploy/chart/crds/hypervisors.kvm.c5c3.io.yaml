@@ -89,9 +89,52 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              bmc:
+                description: >-
+                  How to cut the host's power. Without it, only the taint
+                  `node.kubernetes.io/out-of-service` fences the host.
+                nullable: true
+                properties:
+                  address:
+                    description: >-
+                      The Redfish service, as `https://HOST`, or one system of it, as
+                      `https://HOST/redfish/v1/Systems/ID`.
+                    maxLength: 1024
+                    pattern: ^https://[^/@?#\s]+(/[^?#\s]*)?$
+                    type: string
+                  insecureSkipVerify:
+                    default: false
+                    description: >-
+                      Accept any certificate. Whoever can intercept the traffic then gets the
+                      password, and can fake a fence.
+                    type: boolean
+                  secret:
+                    description: >-
+                      A Secret in the controller's namespace with `username`, `password` and, for a
+                      private CA, `ca.crt`.
+                    maxLength: 253
+                    minLength: 1
+                    pattern: ^[a-z0-9.-]+$
+                    type: string
+                  systemUUID:
+                    description: >-
+                      The UUID that the BMC reports, if that is not `status.systemUUID`. No other
+                      system is ever powered off.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                required:
+                - address
+                - secret
+                type: object
+              clearFence:
+                description: Set it to `status.fence.id` to reopen a fenced host that has returned.
+                maxLength: 128
+                nullable: true
+                type: string
               createCertManagerCertificate:
                 default: false
-                description: Ask cert-manager for libvirt's certificate. Not supported yet.
+                description: Keep a cert-manager Certificate `libvirt-NAME` in the controller's namespace.
                 type: boolean
               customTraits:
                 default: []
@@ -106,15 +149,17 @@ spec:
                 type: array
               evacuateOnReboot:
                 default: true
-                description: Drain the host before it reboots. Not supported yet.
+                description: Drain the host before it reboots, also if the reboot was begun on the host.
                 type: boolean
               highAvailability:
                 default: true
-                description: Restart guests elsewhere when the host fails. Not supported yet.
+                description: When the host dies, fence it and restart the guests whose disks are shared.
                 type: boolean
               installCertificate:
                 default: true
-                description: Install libvirt's certificate on the host. Not supported yet.
+                description: >-
+                  Install the Secret `tls-libvirt-NAME` of the controller's namespace for libvirt
+                  and QEMU, if there is one.
                 type: boolean
               lifecycleEnabled:
                 default: true
@@ -125,7 +170,7 @@ spec:
               maintenance:
                 description: |-
                   `manual`, `auto` or `termination` drains the host and keeps it closed. Empty reopens it.
-                  `ha` is not supported yet.
+                  `ha` asks for the host to be fenced, which cuts its power, and for its guests to be restarted elsewhere.
                 enum:
                 - ""
                 - manual
@@ -150,16 +195,43 @@ spec:
                 type: string
               reboot:
                 default: false
-                description: Reboot once an update is installed. Not supported yet.
+                description: Reboot into `version` once it is installed. By itself it reboots nothing.
+                type: boolean
+              rebootRequest:
+                description: Each new value, such as a date, asks for one reboot when it is the host's turn.
+                maxLength: 128
+                nullable: true
+                type: string
+              replaceCertificate:
+                default: false
+                description: >-
+                  Also replace certificates that Drover did not install. Copies of them are kept
+                  on the host.
                 type: boolean
               skipTests:
                 default: false
                 description: Onboard without a test server.
                 type: boolean
-              version:
-                description: The OS version to install. Not supported yet.
+              updatePaused:
+                default: false
+                description: Begin no update or reboot. A host whose drain has begun is still rebooted.
+                type: boolean
+              updateRetry:
+                description: Each new value tries a failed or blocked update again.
+                maxLength: 128
                 nullable: true
                 type: string
+              version:
+                description: >-
+                  The OS version to install with systemd-sysupdate, when it is the host's turn.
+                  Empty leaves the OS alone.
+                maxLength: 128
+                nullable: true
+                pattern: ^([A-Za-z0-9][A-Za-z0-9._+~^-]*)?$
+                type: string
+                x-kubernetes-validations:
+                - message: must name a version, so that each host can be checked for it
+                  rule: self != 'latest'
             type: object
           status:
             nullable: true
@@ -180,6 +252,10 @@ spec:
                 description: Where the controllers reach the agent.
                 nullable: true
                 type: string
+              bootId:
+                description: The boot that the agent last reported.
+                nullable: true
+                type: string
               capabilities:
                 description: What the host has.
                 nullable: true
@@ -197,11 +273,18 @@ spec:
                     description: Total memory, as a quantity.
                     type: string
                 type: object
+              certificateExpiry:
+                description: When the certificate that Drover installed for libvirt expires.
+                format: date-time
+                nullable: true
+                type: string
               conditions:
                 default: []
                 description: |-
                   `Ready` (can take guests), `LibVirtConnection`, `Tainted` (the Node has taints), `Terminating` (the Node is
-                  going away) and `SpecSupported` (False names the fields that have no effect). With OpenStack also `NovaSynced`,
+                  going away) and `SpecSupported` (False names the fields that have no effect). `HaEnabled` and `ShutdownDelayed` say
+                  whether the host is protected. Where they apply: `OperatingSystemUpdate`, `Fenced`, `BmcReachable`,
+                  `GuestsRecovered`, `CertificateRequested` and `TLSCertificateInstalled`. With OpenStack also `NovaSynced`,
                   `Onboarding`, `TraitsUpdated`, `AggregatesUpdated` and `Offboarded`.
                 items:
                   properties:
@@ -267,6 +350,66 @@ spec:
                 items:
                   type: string
                 type: array
+              fence:
+                description: The confirmed fence, until it is cleared.
+                nullable: true
+                properties:
+                  bootId:
+                    description: The boot that is known to be over.
+                    type: string
+                  guests:
+                    default: []
+                    description: What has become of each guest.
+                    items:
+                      properties:
+                        attempts:
+                          default: 0
+                          description: How often Nova was asked to evacuate it.
+                          format: uint32
+                          minimum: 0.0
+                          type: integer
+                        id:
+                          description: The guest's UUID.
+                          type: string
+                        message:
+                          description: Where it went, or why it is left and what to do.
+                          type: string
+                        name:
+                          description: The guest's name.
+                          type: string
+                        state:
+                          description: How far it has come.
+                          enum:
+                          - Restarting
+                          - Restarted
+                          - Left
+                          type: string
+                      required:
+                      - id
+                      - message
+                      - name
+                      - state
+                      type: object
+                    type: array
+                  id:
+                    description: For `spec.clearFence`.
+                    type: string
+                  method:
+                    description: Whose word it is.
+                    enum:
+                    - Redfish
+                    - Taint
+                    type: string
+                  time:
+                    description: When it was confirmed.
+                    format: date-time
+                    type: string
+                required:
+                - bootId
+                - id
+                - method
+                - time
+                type: object
               hypervisorId:
                 description: Nova's ID for the hypervisor, which is also its resource provider's.
                 nullable: true
@@ -292,8 +435,19 @@ spec:
                       type: string
                   type: object
                 type: array
+              lastIncident:
+                description: >-
+                  When the last guest incident that became an Event happened, in Unix
+                  milliseconds.
+                format: int64
+                nullable: true
+                type: integer
               libVirtVersion:
                 description: libvirt's version, as `major.minor.release`.
+                nullable: true
+                type: string
+              maintenance:
+                description: "`ha` from a confirmed fence until it is cleared."
                 nullable: true
                 type: string
               migrationAddress:
@@ -348,6 +502,91 @@ spec:
                 description: Nova's ID for the compute service.
                 nullable: true
                 type: string
+              sharedDisks:
+                description: >-
+                  The guests whose disks were proved to be on other hosts too, while this one
+                  could still be asked.
+                items:
+                  properties:
+                    hosts:
+                      description: Hypervisors that have all the disks that those write to.
+                      items:
+                        type: string
+                      type: array
+                    instances:
+                      description: The guests' UUIDs.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - hosts
+                  - instances
+                  type: object
+                type: array
+              shutdown:
+                description: Set from the start of a shutdown until the host is back.
+                nullable: true
+                properties:
+                  downSince:
+                    description: When the agent fell silent.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
+              systemUUID:
+                description: The host's UUID, which its BMC must also report.
+                nullable: true
+                type: string
+              updateStatus:
+                description: How far an update or a requested reboot has come.
+                nullable: true
+                properties:
+                  installed:
+                    description: The last version that was installed.
+                    nullable: true
+                    type: string
+                  rebootedFor:
+                    description: The last `rebootRequest` that was met.
+                    nullable: true
+                    type: string
+                  turn:
+                    description: The turn that is under way, or that failed or was blocked.
+                    nullable: true
+                    properties:
+                      bootId:
+                        description: The boot that is being ended.
+                        nullable: true
+                        type: string
+                      failures:
+                        default: 0
+                        description: How often the installation has failed.
+                        format: uint32
+                        minimum: 0.0
+                        type: integer
+                      id:
+                        description: Names its units on the host.
+                        type: string
+                      rebootRequest:
+                        description: "`spec.rebootRequest` when it began."
+                        nullable: true
+                        type: string
+                      retry:
+                        description: "`spec.updateRetry` when it began."
+                        nullable: true
+                        type: string
+                      until:
+                        description: When the host must be back, or when what failed or was blocked is tried again.
+                        format: date-time
+                        nullable: true
+                        type: string
+                      version:
+                        description: "`spec.version` when it began."
+                        nullable: true
+                        type: string
+                    required:
+                    - id
+                    type: object
+                type: object
             type: object
         required:
         - spec

@@ -48,3 +48,42 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Reconciles of {{ $labels.kind }} objects keep failing with {{ $labels.result }}.
+      - alert: DroverHostNotFenced
+        expr: max by (hypervisor, state) (drover_hypervisor_fence{state=~"NoWayToFence|FenceFailed|MassOutage|StillAnswering"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.hypervisor }} may be dead and nothing is restarted ({{ $labels.state }}); see kubectl drover status {{ $labels.hypervisor }}."
+      - alert: DroverHostFenced
+        expr: max by (hypervisor) (drover_hypervisor_state{state="Fenced"})
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.hypervisor }} was fenced, and stays closed until kubectl drover unfence {{ $labels.hypervisor }}."
+      - alert: DroverGuestsDown
+        expr: max by (hypervisor) (drover_hypervisor_guests_down) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Guests of the fenced host {{ $labels.hypervisor }} run nowhere; see kubectl drover status {{ $labels.hypervisor }}."
+      - alert: DroverBmcUnusable
+        expr: max by (hypervisor) (drover_hypervisor_bmc{state="Unusable"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.hypervisor }} could not be fenced if it died; see its condition BmcReachable."
+      - alert: DroverUpdateFailed
+        expr: max by (hypervisor) (drover_hypervisor_update{state="Failed"})
+        labels: {severity: warning}
+        annotations:
+          summary: "The update of {{ $labels.hypervisor }} failed, which halts the roll; see kubectl drover upgrade."
+      - alert: DroverCertificateExpiring
+        expr: max by (hypervisor) (drover_hypervisor_certificate_expiry_seconds) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "libvirt's certificate on {{ $labels.hypervisor }} expires within a week, and then no guest can move."
+      - alert: DroverGuestIncident
+        expr: sum by (kind) (increase(drover_guest_incidents_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A guest reported {{ $labels.kind }}; see kubectl get events --field-selector reason={{ $labels.kind }}."

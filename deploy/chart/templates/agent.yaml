@@ -51,6 +51,7 @@ spec:
             - --listen=0.0.0.0:{{ .port }}
             - --reserved-memory={{ .reservedMemory }}
             - --os-release=/host/os-release
+            - --pki-dir=/host/pki
             {{- range .storageRoots }}
             - {{ printf "--storage-root=%s" . | quote }}
             {{- end }}
@@ -58,6 +59,7 @@ spec:
             {{- range .extraArgs }}
             - {{ quote . }}
             {{- end }}
+          env: [{name: DBUS_SYSTEM_BUS_ADDRESS, value: "unix:path=/run/dbus/system_bus_socket"}]
           ports: [{name: grpc, containerPort: {{ .port }}}]
           # The port opens once it has a certificate.
           readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 3}
@@ -73,6 +75,10 @@ spec:
             - {name: libvirt, mountPath: /run/libvirt, readOnly: true}
             - {name: openvswitch, mountPath: /run/openvswitch, readOnly: true}
             - {name: ovn, mountPath: /run/ovn, readOnly: true}
+            - {name: dbus, mountPath: /run/dbus, readOnly: true}
+            {{- if .pkiDir }}
+            - {name: pki, mountPath: /host/pki}
+            {{- end }}
             - {name: socket, mountPath: /run/drover}
             - {name: state, mountPath: /var/lib/drover}
             {{- range $index, $root := .storageRoots }}
@@ -95,6 +101,10 @@ spec:
         - {name: libvirt, hostPath: {path: /run/libvirt, type: DirectoryOrCreate}}
         - {name: openvswitch, hostPath: {path: /run/openvswitch, type: DirectoryOrCreate}}
         - {name: ovn, hostPath: {path: /run/ovn, type: DirectoryOrCreate}}
+        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
+        {{- with .pkiDir }}
+        - {name: pki, hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}}
+        {{- end }}
         - {name: socket, hostPath: {path: /run/drover, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/drover, type: DirectoryOrCreate}}
         {{- range $index, $root := .storageRoots }}

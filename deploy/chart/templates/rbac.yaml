@@ -7,7 +7,8 @@
 {{- end }}
 
 {{- define "drover.rules.hypervisor.namespace" }}
-- {apiGroups: [""], resources: [secrets], verbs: [create]}
+- {apiGroups: [""], resources: [secrets], verbs: [list, watch, create]}
+- {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch, delete]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Values.enrolment.caSecret }}], verbs: [get]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Values.enrolment.caSecret }}], verbs: [create, patch]}
 {{- end }}
@@ -49,7 +50,7 @@
 {{- $lease := print "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}"
   "\n- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [" $leaseName "]}" }}
 {{- $settings := print "\n- {apiGroups: [\"\"], resources: [configmaps], resourceNames: [drover-" $name "-config], verbs: [list, watch]}" }}
-{{- if or (not (hasKey $values "settings")) (and (eq $name "hypervisor") (not $.Values.openstack.secret)) }}{{ $settings = "" }}{{ end }}
+{{- if not (hasKey $values "settings") }}{{ $settings = "" }}{{ end }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -69,6 +70,7 @@ metadata:
 {{- end }}
 {{- if eq $name "hypervisor" }}
 {{ include "drover.grant" (list $ $component ($values.ovsNamespace | default $.Release.Namespace) (include "drover.rules.ovs" $) "ovs-nodes") }}
+{{ include "drover.grant" (list $ $component "kube-node-lease" "- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get]}" "node-leases") }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -25,6 +25,8 @@ pub enum EventKind {
     Changed,
     MigrationPass,
     JobCompleted(Numbers),
+    /// With its kind and a detail.
+    Incident(&'static str, String),
 }
 
 static EVENTS: OnceLock<UnboundedSender<Event>> = OnceLock::new();
@@ -105,10 +107,32 @@ macro_rules! callback {
     };
 }
 
-callback!(on_lifecycle(_: c_int, _: c_int) => EventKind::Changed);
+fn lifecycle(event: c_int, detail: c_int) -> EventKind {
+    match (event as u32, detail as u32) {
+        (sys::VIR_DOMAIN_EVENT_CRASHED, _) => EventKind::Incident("GuestCrashed", "reported a kernel panic".into()),
+        (sys::VIR_DOMAIN_EVENT_STOPPED, sys::VIR_DOMAIN_EVENT_STOPPED_FAILED) => {
+            EventKind::Incident("GuestCrashed", "stopped, because its QEMU ended unexpectedly".into())
+        }
+        _ => EventKind::Changed,
+    }
+}
+
+fn watchdog(action: c_int) -> EventKind {
+    let actions = ["none", "pause", "reset", "poweroff", "shutdown", "dump", "inject-nmi"];
+    let action = actions.get(action as usize).unwrap_or(&"unknown");
+    EventKind::Incident("GuestWatchdog", format!("let its watchdog run out; the action is {action}"))
+}
+
+callback!(on_lifecycle(event: c_int, detail: c_int) => lifecycle(event, detail));
 callback!(on_device(_: *const c_char) => EventKind::Changed);
 callback!(on_metadata(_: c_int, _: *const c_char) => EventKind::Changed);
 callback!(on_tunable(_: sys::virTypedParameterPtr, _: c_int) => EventKind::Changed);
+callback!(on_watchdog(action: c_int) => watchdog(action));
+callback!(on_io_error(_: *const c_char, disk: *const c_char, action: c_int, cause: *const c_char) => {
+    let [disk, cause] = [disk, cause].map(|text| if text.is_null() { c"" } else { CStr::from_ptr(text) }.to_string_lossy());
+    let outcome = if action as u32 == sys::VIR_DOMAIN_EVENT_IO_ERROR_PAUSE { "is paused" } else { "runs on" };
+    EventKind::Incident("GuestIOError", format!("had an I/O error on {disk} {cause}").trim_end().to_owned() + ", and " + outcome)
+});
 callback!(on_pass(_: c_int) => EventKind::MigrationPass);
 callback!(on_completed(params: sys::virTypedParameterPtr, count: c_int) => EventKind::JobCompleted(numbers(params, count)));
 
@@ -120,6 +144,8 @@ pub fn subscribe(connect: &Connect, callbacks: &mut Vec<i32>) -> Result<(), Erro
         (sys::VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED, on_device as *const ()),
         (sys::VIR_DOMAIN_EVENT_ID_METADATA_CHANGE, on_metadata as *const ()),
         (sys::VIR_DOMAIN_EVENT_ID_TUNABLE, on_tunable as *const ()),
+        (sys::VIR_DOMAIN_EVENT_ID_WATCHDOG, on_watchdog as *const ()),
+        (sys::VIR_DOMAIN_EVENT_ID_IO_ERROR_REASON, on_io_error as *const ()),
         (sys::VIR_DOMAIN_EVENT_ID_MIGRATION_ITERATION, on_pass as *const ()),
         (sys::VIR_DOMAIN_EVENT_ID_JOB_COMPLETED, on_completed as *const ()),
     ] {

@@ -49,13 +49,21 @@ pub fn read(connection: &Connect, flags: &HostFlags) -> Result<Host> {
     Ok(Host {
         libvirt_error: String::new(),
         libvirt_version: format!("{}.{}.{}", version / 1_000_000, version / 1000 % 1000, version % 1000),
-        operating_system: Some(os::read(&flags.os_release)),
+        operating_system: Some(os::facts::read(&flags.os_release)),
         allocatable_memory_bytes: capabilities.memory_bytes.saturating_sub(withheld),
         capabilities: Some(capabilities),
         domain_capabilities: domain_capabilities.as_deref().map(parse_domain_capabilities).transpose()?,
         huge_page_bytes,
+        uuid: document.root_element().text_at("host/uuid").into(),
+        qemu_gid: qemu_gid(document.root_element()).unwrap_or(0),
         libvirt_address: flags.libvirt_address.clone().map_or_else(|| connection.get_hostname(), Ok)?,
     })
+}
+
+/// From a label such as `+64055:+64055`.
+fn qemu_gid(capabilities: Node) -> Option<u32> {
+    let owner = capabilities.at("host")?.all("secmodel").find(|model| model.text_at("model") == "dac")?;
+    owner.text_at("baselabel").split_once(':')?.1.parse().ok()
 }
 
 /// The NUMA nodes in the capabilities XML.

@@ -1,5 +1,6 @@
 //! Connections to libvirt. Every call blocks, so each runs on a thread of its own, with a deadline.
 
+pub mod admin;
 pub mod definition;
 pub mod ffi;
 pub mod guest;

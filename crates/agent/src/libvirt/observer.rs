@@ -100,7 +100,10 @@ impl Observer {
             let mut ids: Vec<_> = if events.is_empty() { unsettled.keys().cloned().collect() } else { Vec::new() };
             for Event { id, kind } in events {
                 match kind {
-                    EventKind::Changed => {
+                    EventKind::Changed | EventKind::Incident(..) => {
+                        if let EventKind::Incident(kind, detail) = kind {
+                            self.state.update(|state| state.record_incident(&id, kind, detail));
+                        }
                         unsettled.insert(id.clone(), Instant::now());
                         ids.push(id);
                     }

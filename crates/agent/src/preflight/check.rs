@@ -19,6 +19,10 @@ use crate::libvirt::xml::Element;
 use crate::libvirt::{c_safe, ffi, found, host};
 use crate::storage::{nearest_existing, proof};
 
+/// The blockers that can mean a disk which is tied to its host, or was not described.
+const DISK_REASONS: [&str; 7] =
+    ["BlockJob", "LocalDisk", "PassedThroughDevice", "Secret", "SharingUnproved", "StoragePool", "Unreadable"];
+
 impl Preflight {
     pub async fn check(&self, guests: Vec<Needs>) -> Result<Vec<Verdict>> {
         let this = self.clone();
@@ -78,8 +82,14 @@ impl<'a> Checker<'a> {
             verdict.blockers.extend(self.dependencies[&question].clone());
         }
 
+        let is_about_disks = |blocker: &Blocker| DISK_REASONS.contains(&&*blocker.reason);
+        verdict.shares_disks = !needs.blockers.iter().chain(&verdict.blockers).any(is_about_disks);
         for file in &needs.files {
-            match self.file(file).unwrap_or_else(|error| Placement::Blocked(unverified("SharingUnproved", &error))) {
+            let placement =
+                self.file(file).unwrap_or_else(|error| Placement::Blocked(unverified("SharingUnproved", &error)));
+            let is_written = matches!(file.role(), FileRole::Disk | FileRole::BlockDevice | FileRole::Socket);
+            verdict.shares_disks &= !is_written || matches!(placement, Placement::Present);
+            match placement {
                 Placement::Present => {}
                 Placement::Copy(copy) => verdict.copies.push(copy),
                 Placement::NeedsDigest => verdict.digests_wanted.push(file.path.clone()),

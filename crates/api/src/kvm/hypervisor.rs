@@ -1,10 +1,13 @@
 //! A KVM host.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::condition::{Conditions, has_conditions};
+use super::recovery::{Bmc, FENCED, Fence, SharedDisks};
+use super::update::{OPERATING_SYSTEM_UPDATE, Shutdown, UpdateStatus};
+use crate::condition::{Condition, Conditions, has_conditions};
 
 pub const READY: &str = "Ready";
 pub const LIBVIRT_CONNECTION: &str = "LibVirtConnection";
@@ -16,6 +19,8 @@ pub const ONBOARDING: &str = "Onboarding";
 pub const OFFBOARDED: &str = "Offboarded";
 pub const TRAITS_UPDATED: &str = "TraitsUpdated";
 pub const AGGREGATES_UPDATED: &str = "AggregatesUpdated";
+pub const CERTIFICATE_REQUESTED: &str = "CertificateRequested";
+pub const TLS_CERTIFICATE_INSTALLED: &str = "TLSCertificateInstalled";
 
 /// The reasons of the `Onboarding` condition. It is True for the first three.
 pub mod onboarding {
@@ -65,7 +70,7 @@ pub const FAILED_ITS_TEST: &str = "Drover's onboarding test failed";
 #[serde(rename_all = "camelCase")]
 pub struct HypervisorSpec {
     /// `manual`, `auto` or `termination` drains the host and keeps it closed. Empty reopens it.
-    /// `ha` is not supported yet.
+    /// `ha` asks for the host to be fenced, which cuts its power, and for its guests to be restarted elsewhere.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub maintenance: Option<Maintenance>,
     /// Why the host is in maintenance. It becomes the Eviction's reason.
@@ -82,13 +87,26 @@ pub struct HypervisorSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253), regex(pattern = r"^[A-Za-z0-9.:-]+$"))]
     pub migration_address: Option<String>,
-    /// The OS version to install. Not supported yet.
+    /// The OS version to install with systemd-sysupdate, when it is the host's turn. Empty leaves the OS alone.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128), regex(pattern = r"^([A-Za-z0-9][A-Za-z0-9._+~^-]*)?$"))]
+    #[x_kube(validation = Rule::new("self != 'latest'").message("must name a version, so that each host can be checked for it"))]
     pub version: Option<String>,
-    /// Reboot once an update is installed. Not supported yet.
+    /// Reboot into `version` once it is installed. By itself it reboots nothing.
     #[serde(default)]
     pub reboot: bool,
-    /// Drain the host before it reboots. Not supported yet.
+    /// Each new value, such as a date, asks for one reboot when it is the host's turn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128))]
+    pub reboot_request: Option<String>,
+    /// Begin no update or reboot. A host whose drain has begun is still rebooted.
+    #[serde(default)]
+    pub update_paused: bool,
+    /// Each new value tries a failed or blocked update again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128))]
+    pub update_retry: Option<String>,
+    /// Drain the host before it reboots, also if the reboot was begun on the host.
     #[serde(default = "enabled")]
     pub evacuate_on_reboot: bool,
     /// Onboard the host into Nova, keep its traits and aggregates, and offboard it when it terminates.
@@ -111,15 +129,25 @@ pub struct HypervisorSpec {
     #[serde(default)]
     #[schemars(length(max = 256), inner(regex(pattern = r"^[A-Za-z0-9_-]{1,64}$")))]
     pub allowed_projects: Vec<String>,
-    /// Restart guests elsewhere when the host fails. Not supported yet.
+    /// When the host dies, fence it and restart the guests whose disks are shared.
     #[serde(default = "enabled")]
     pub high_availability: bool,
-    /// Ask cert-manager for libvirt's certificate. Not supported yet.
+    /// How to cut the host's power. Without it, only the taint `node.kubernetes.io/out-of-service` fences the host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bmc: Option<Bmc>,
+    /// Set it to `status.fence.id` to reopen a fenced host that has returned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128))]
+    pub clear_fence: Option<String>,
+    /// Keep a cert-manager Certificate `libvirt-NAME` in the controller's namespace.
     #[serde(default)]
     pub create_cert_manager_certificate: bool,
-    /// Install libvirt's certificate on the host. Not supported yet.
+    /// Install the Secret `tls-libvirt-NAME` of the controller's namespace for libvirt and QEMU, if there is one.
     #[serde(default = "enabled")]
     pub install_certificate: bool,
+    /// Also replace certificates that Drover did not install. Copies of them are kept on the host.
+    #[serde(default)]
+    pub replace_certificate: bool,
 }
 
 impl HypervisorSpec {
@@ -135,6 +163,42 @@ impl HypervisorSpec {
 }
 
 impl Hypervisor {
+    /// Whether it is closed because it was fenced, or is to be.
+    pub fn is_in_ha_maintenance(&self) -> bool {
+        self.spec.maintenance == Some(Maintenance::Ha) || self.fence().is_some()
+    }
+
+    pub fn fence(&self) -> Option<&Fence> {
+        self.status.as_ref()?.fence.as_ref()
+    }
+
+    /// Whether it is known to be off, so that its guests may run elsewhere.
+    pub fn is_off(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.conditions.is_true(FENCED))
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.status.as_ref()?.conditions.get(type_)
+    }
+
+    /// The reason of the `OperatingSystemUpdate` condition.
+    pub fn update_step(&self) -> Option<&str> {
+        self.condition(OPERATING_SYSTEM_UPDATE).map(|condition| &*condition.reason)
+    }
+
+    /// `spec.version`, unless the host runs it.
+    pub fn missing_version(&self) -> Option<&str> {
+        let running = self.status.as_ref().and_then(|status| status.operating_system.as_ref());
+        self.spec.version.as_deref().filter(|it| !it.is_empty() && running.is_none_or(|os| os.version != *it))
+    }
+
+    /// Whether the spec asks for a reboot that has not been made.
+    pub fn awaits_reboot(&self) -> bool {
+        let made = self.status.as_ref().and_then(|status| status.update_status.as_ref()?.rebooted_for.as_ref());
+        (self.spec.reboot && self.missing_version().is_some())
+            || self.spec.reboot_request.as_ref().is_some_and(|request| !request.is_empty() && Some(request) != made)
+    }
+
     /// What Nova calls the host, if it knows it.
     pub fn nova_host(&self) -> Option<&str> {
         self.status.as_ref()?.service_host.as_deref()
@@ -204,8 +268,37 @@ pub struct HypervisorStatus {
     /// Why each test server of this onboarding failed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failed_tests: Vec<String>,
+    /// The boot that the agent last reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_id: Option<String>,
+    /// The host's UUID, which its BMC must also report.
+    #[serde(rename = "systemUUID", skip_serializing_if = "Option::is_none")]
+    pub system_uuid: Option<String>,
+    /// How far an update or a requested reboot has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update_status: Option<UpdateStatus>,
+    /// Set from the start of a shutdown until the host is back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown: Option<Shutdown>,
+    /// `ha` from a confirmed fence until it is cleared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<String>,
+    /// The confirmed fence, until it is cleared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fence: Option<Fence>,
+    /// The guests whose disks were proved to be on other hosts too, while this one could still be asked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_disks: Vec<SharedDisks>,
+    /// When the certificate that Drover installed for libvirt expires.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate_expiry: Option<Time>,
+    /// When the last guest incident that became an Event happened, in Unix milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_incident: Option<i64>,
     /// `Ready` (can take guests), `LibVirtConnection`, `Tainted` (the Node has taints), `Terminating` (the Node is
-    /// going away) and `SpecSupported` (False names the fields that have no effect). With OpenStack also `NovaSynced`,
+    /// going away) and `SpecSupported` (False names the fields that have no effect). `HaEnabled` and `ShutdownDelayed` say
+    /// whether the host is protected. Where they apply: `OperatingSystemUpdate`, `Fenced`, `BmcReachable`,
+    /// `GuestsRecovered`, `CertificateRequested` and `TLSCertificateInstalled`. With OpenStack also `NovaSynced`,
     /// `Onboarding`, `TraitsUpdated`, `AggregatesUpdated` and `Offboarded`.
     #[serde(default)]
     pub conditions: Conditions,

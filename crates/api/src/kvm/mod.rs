@@ -3,6 +3,8 @@
 pub mod eviction;
 pub mod hypervisor;
 pub mod migration;
+pub mod recovery;
+pub mod update;
 
 pub use eviction::{Eviction, EvictionSpec, EvictionStatus};
 pub use hypervisor::{Hypervisor, HypervisorSpec, HypervisorStatus};

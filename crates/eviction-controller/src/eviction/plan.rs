@@ -29,6 +29,15 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn new(context: &Context, census: &'a Census, history: &History, preflight: &Preflight) -> Self {
         let (view, mut plan, mut ready) = (&census.view, Self::default(), Vec::new());
+        let updated = if census.has_servers() { context.updated_in_nova(&view.name) } else { Vec::new() };
+        let mut rooms = context.rooms(&updated, &context.migrations.filter(Migration::is_active));
+        // Nova checks the suggestion. If it refuses, it chooses by itself the next time.
+        let mut suggest = |guest: &Instance| {
+            let fitting = updated.iter().zip(&mut rooms).filter(|(_, room)| room.objection(guest).is_none());
+            let (host, room) = fitting.max_by_key(|(host, room)| (room.free_memory(), &host.name))?;
+            room.take(guest);
+            Some(Destination { host: host.name.clone(), disk_bytes: 0 })
+        };
         for guest in &view.instances {
             match (history.standing(guest), census.server(guest)) {
                 (Standing::Moving(to), _) => {
@@ -37,6 +46,9 @@ impl<'a> Plan<'a> {
                 }
                 (_, Some(Err(blocker))) => plan.blocked.push((guest, blocker.clone())),
                 (Standing::Blocked(blocker), _) => plan.blocked.push((guest, blocker)),
+                (Standing::Ready, Some(Ok(_))) if history.failures(guest).is_empty() => {
+                    plan.waiting.push((guest, suggest(guest)));
+                }
                 (Standing::Ready, Some(Ok(_))) => plan.waiting.push((guest, None)),
                 (Standing::Ready, None) if preflight.covers(guest) => ready.push(guest),
                 (Standing::Ready | Standing::Deferred | Standing::InTransit, _) => {}
@@ -64,7 +76,7 @@ impl<'a> Plan<'a> {
 
     fn link(&self, context: &Context, host: &str) -> Link {
         let link = context.sources.link(host).unwrap_or_default();
-        if self.waiting.iter().all(|(_, to)| to.is_some()) {
+        if self.waiting.iter().all(|(guest, _)| !guest.nova) {
             return link;
         }
         // Nova has a limit of its own for the moves that run, and queues the rest.

@@ -92,7 +92,7 @@ impl Preflight {
             self.destinations(context, &view.name).into_iter().filter_map(|(_, view)| view.ok()).collect();
         open.sort_by_cached_key(|host| {
             let used: u64 = host.occupants().filter(|guest| guest.is_active()).map(Instance::memory_bytes).sum();
-            Reverse(host.host.allocatable_memory_bytes.saturating_sub(used))
+            (context.awaits_reboot(&host.name), Reverse(host.host.allocatable_memory_bytes.saturating_sub(used)))
         });
 
         self.answers.clear();
@@ -148,8 +148,11 @@ impl Preflight {
             migration.is_active() && !guests.iter().any(|guest| Some(&*guest.instance.id) == migration.instance())
         };
         let rooms = context.rooms(&views, &context.migrations.filter(is_other));
-        let mut sites: Vec<_> =
-            answers.into_iter().zip(rooms).map(|((name, answer), room)| Site { name, room, answer }).collect();
+        let mut sites: Vec<_> = answers
+            .into_iter()
+            .zip(rooms)
+            .map(|((name, answer), room)| Site { name, room, answer, awaits_reboot: context.awaits_reboot(name) })
+            .collect();
 
         let hopeful: Vec<_> =
             guests.iter().filter(|guest| self.own_blocker(guest.instance).is_none()).cloned().collect();

@@ -78,7 +78,7 @@ impl<'a> History<'a> {
         !self.active.is_empty() || !self.view.reservations.is_empty()
     }
 
-    fn failures(&self, guest: &Instance) -> &[Arc<Migration>] {
+    pub fn failures(&self, guest: &Instance) -> &[Arc<Migration>] {
         self.failed.get(&guest.id).map_or(&[], Vec::as_slice)
     }
 

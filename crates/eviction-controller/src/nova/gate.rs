@@ -1,5 +1,8 @@
 //! The only writer of Nova's disabled flag. It undoes only what carries a reason of ours, or a new host's.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use drover_api::kvm::Hypervisor;
 use drover_api::kvm::hypervisor::onboarding::{FAILED, SUCCEEDED, TESTING};
 use drover_api::kvm::hypervisor::{AMBIGUOUS_NAME, FAILED_ITS_TEST, NOVA_SYNCED, ONBOARDING};
@@ -37,12 +40,13 @@ fn decide(service: &ComputeService, is_closed: bool, onboarding: Option<&str>) -
 pub async fn run(context: &Context) {
     let Some(cloud) = &context.cloud else { return };
     let ticks = stream::repeat(()).then(|()| tokio::time::sleep(SERVICES_KEPT)).flat_map(|()| {
-        let is_idle = |host: &str| context.host_in_nova(host).is_none_or(|name| !context.is_closed(&name));
-        cloud.hosts.lock().retain(|host, answers| std::sync::Arc::strong_count(answers) > 1 || !is_idle(host));
+        let drained = context.evictions.all().into_iter().filter_map(|it| context.hypervisors.get(&it.spec.hypervisor));
+        let drained: HashSet<_> = drained.filter_map(|it| it.nova_host().map(str::to_owned)).collect();
+        cloud.hosts.lock().retain(|host, answers| Arc::strong_count(answers) > 1 || drained.contains(host));
         stream::iter(context.hypervisors.all())
     });
     let in_nova = stream::select(context.hypervisors.changes(), ticks).filter(|it| ready(it.nova_host().is_some()));
-    let keep = async |hypervisor: std::sync::Arc<Hypervisor>| {
+    let keep = async |hypervisor: Arc<Hypervisor>| {
         let name = hypervisor.name_any();
         if let Err(error) = keep(context, &name).await {
             warn!(name, %error, "cannot check whether Nova's service is enabled; will retry");
@@ -64,6 +68,7 @@ pub async fn keep(context: &Context, name: &str) -> Result<Option<ComputeService
         let status =
             hypervisor.status.as_ref().filter(|it| hypervisor.spec.lifecycle_enabled && it.service_id == service.id);
         let is_closed = hypervisor.spec.draining_mode().is_some()
+            || hypervisor.is_in_ha_maintenance()
             || !context.evictions.filter(|it| it.drains(name)).is_empty()
             || (context.is_closed(name) && context.drain_moves(name) > 0);
         decide(service, is_closed, status.and_then(|status| status.conditions.reason(ONBOARDING)))

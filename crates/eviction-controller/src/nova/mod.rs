@@ -50,8 +50,7 @@ pub struct Compute<'a> {
 
 impl Cloud {
     pub fn new(runtime: &Runtime, flags: LoginFlags) -> Option<Self> {
-        let metrics = runtime.metrics.clone();
-        let login = flags.login(move |method, result, took| metrics.record_call("openstack", method, result, took))?;
+        let login = flags.login(runtime.metrics.call_recorder("openstack"))?;
         let (services, hosts, gate, turns) = Default::default();
         Some(Self { login, services, hosts, gate, turns })
     }

@@ -11,7 +11,6 @@ mod identity;
 mod node;
 mod offboarding;
 mod onboarding;
-mod settings;
 mod traits;
 
 use std::collections::{BTreeSet, HashMap};
@@ -27,42 +26,23 @@ use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_openstack::nova::{Aggregate, ComputeService, Nova};
 use drover_openstack::placement::Traits;
 use drover_openstack::{Login, LoginFlags, Recent};
-use drover_runtime::{Failure, Next, Reconciler, Runtime, Settings};
+use drover_runtime::{Next, Reconciler, Runtime};
 use futures::StreamExt;
 use futures::stream::select;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
 pub use self::node::{Hold, mark_node};
-use self::settings::Tunables;
 use crate::Context;
+use crate::error::{Error, Result};
+use crate::settings::Tunables;
 
 /// How often Nova is asked while a host is on its way in.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Kubernetes(#[from] kube::Error),
-    #[error(transparent)]
-    OpenStack(#[from] drover_openstack::Error),
-}
-
-impl Failure for Error {
-    fn reason(&self) -> Option<&'static str> {
-        match self {
-            Self::Kubernetes(error) => error.reason(),
-            Self::OpenStack(error) => Some(error.reason()),
-        }
-    }
-}
-
 /// OpenStack, and its latest answers. The whole fleet shares one list of services and one of aggregates.
 pub struct Cloud {
-    login: Login,
-    settings: Arc<Settings<Tunables>>,
+    pub login: Login,
     services: Recent<Vec<ComputeService>>,
     aggregates: Recent<Vec<Aggregate>>,
     /// By resource provider.
@@ -70,11 +50,10 @@ pub struct Cloud {
 }
 
 impl Cloud {
-    pub async fn new(runtime: &Runtime, flags: LoginFlags) -> Option<Self> {
-        let metrics = runtime.metrics.clone();
-        let login = flags.login(move |method, result, took| metrics.record_call("openstack", method, result, took))?;
+    pub fn new(runtime: &Runtime, flags: LoginFlags) -> Option<Self> {
+        let login = flags.login(runtime.metrics.call_recorder("openstack"))?;
         let (services, aggregates, traits) = Default::default();
-        Some(Self { login, settings: Settings::watch(runtime, None).await, services, aggregates, traits })
+        Some(Self { login, services, aggregates, traits })
     }
 }
 
@@ -125,7 +104,7 @@ impl Reconciler for Lifecycles<'_> {
             return Ok(Next::OnChange);
         }
 
-        let (nova, settings) = (cloud.login.nova().await?, cloud.settings.current());
+        let (nova, settings) = (cloud.login.nova().await?, context.settings.current());
         let mut pass = Pass { context, cloud, nova, settings, hypervisor, status };
         if pass.status.conditions.get(OFFBOARDED).is_some() {
             return pass.offboard().await;

@@ -18,6 +18,7 @@ pub struct ComputeService {
     pub status: String,
     pub state: String,
     pub disabled_reason: Option<String>,
+    pub forced_down: bool,
 }
 
 impl ComputeService {
@@ -59,6 +60,12 @@ impl Nova {
         let disabled = |reason| json!({"status": "disabled", "disabled_reason": reason});
         let body = reason.map_or(json!({"status": "enabled"}), disabled);
         field(&self.api().call(Method::PUT, &["os-services", service], &[], Some(&body)).await?, "service")
+    }
+
+    /// Nova evacuates only from a service that is down, and takes a minute to notice by itself.
+    pub async fn set_forced_down(&self, service: &str, is_down: bool) -> Result<()> {
+        let body = json!({"forced_down": is_down});
+        self.api().call(Method::PUT, &["os-services", service], &[], Some(&body)).await.map(drop)
     }
 
     /// Refused with 409 while the host has servers. It also leaves its aggregates.

@@ -1,5 +1,7 @@
 //! Servers.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -23,6 +25,9 @@ pub struct Server {
     pub task: Option<String>,
     /// Nova gives these for one server, and not in a list.
     pub server_groups: Vec<String>,
+    pub metadata: BTreeMap<String, String>,
+    /// Empty text if it boots from a volume.
+    image: Value,
     flavor: Flavor,
     fault: Value,
 }
@@ -31,11 +36,17 @@ pub struct Server {
 #[serde(default)]
 struct Flavor {
     ram: u64,
+    ephemeral: u64,
 }
 
 impl Server {
     pub fn memory_bytes(&self) -> u64 {
         self.flavor.ram << 20
+    }
+
+    /// Whether all its data is in Cinder.
+    pub fn has_only_volumes(&self) -> bool {
+        self.image == "" && self.flavor.ephemeral == 0
     }
 
     pub fn is_in_a_move(&self) -> bool {
@@ -120,6 +131,11 @@ impl Nova {
             Err(error) if !error.is(404) => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// Rebuilds it on another host. A disk that is not found there is made anew from the image.
+    pub async fn evacuate(&self, id: &str, host: Option<&str>) -> Result<()> {
+        self.act(id, &json!({"evacuate": host.map_or(json!({}), |host| json!({"host": host}))})).await.map(drop)
     }
 
     pub(super) async fn act(&self, id: &str, action: &Value) -> Result<Value> {

@@ -6,6 +6,7 @@
 mod arbiter;
 mod drain;
 mod fleet;
+mod ha;
 mod host;
 mod keystone;
 mod measure;
@@ -27,10 +28,11 @@ async fn main() {
         "arbiter" => arbiter::run().await,
         "drain" => drain::run(choices).await,
         "fleet" => fleet::run().await,
+        "ha" => ha::run(),
         "host" => host::run().await,
         "keystone" => keystone::run().await,
         "nova" => nova::run(),
-        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, host, keystone and nova"),
+        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, ha, host, keystone and nova"),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

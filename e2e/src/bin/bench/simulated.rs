@@ -87,13 +87,18 @@ service! {
     tune_migration(TuneMigrationRequest) -> TuneMigrationResponse,
     abort_migration(AbortMigrationRequest) -> AbortMigrationResponse,
     settle(SettleRequest) -> SettleResponse,
+    install_update(InstallUpdateRequest) -> InstallUpdateResponse,
+    reboot(RebootRequest) -> RebootResponse,
+    delay_shutdown(DelayShutdownRequest) -> DelayShutdownResponse,
+    install_certificate(InstallCertificateRequest) -> InstallCertificateResponse,
     {
         type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
         type DescribeStream = BoxStream<'static, Result<DescribeResponse, Status>>;
 
         async fn watch(&self, request: Request<WatchRequest>) -> Reply<Self::WatchStream> {
             let instances = guests(called(&request)).collect();
-            let snapshot = WatchResponse { host: Some(facts()), instances, ..WatchResponse::default() };
+            let system = Some(System { delays_shutdown: true, ..System::default() });
+            let snapshot = WatchResponse { host: Some(facts()), system, instances, ..WatchResponse::default() };
             let heartbeats = stream::repeat(()).then(|()| tokio::time::sleep(HEARTBEAT).map(|()| WatchResponse::default()));
             Ok(stream::iter([snapshot]).chain(heartbeats).map(Ok).boxed().into())
         }

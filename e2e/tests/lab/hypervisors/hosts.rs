@@ -91,3 +91,27 @@ fn metrics_count_a_drain() {
         assert!(served.contains(name), "{name}");
     }
 }
+
+#[test]
+fn a_crash_a_watchdog_and_an_io_error_each_become_one_event() {
+    let (lab, name) = (Lab::clean(), format!("frail{}", sh!("date +%s")));
+    let events = |reason: &str| {
+        let all = lab.list(&format!("events --field-selector reason={reason}"));
+        all.iter().filter(|event| event["message"].as_str().unwrap().starts_with(&name)).count()
+    };
+    Guest::new(&name).with("DEVICES", "<watchdog model='ib700' action='none'/>").boot("hv1");
+    // Arms it with no time to spare.
+    sh!("virsh -c hv1 qemu-monitor-command {name} --hmp 'o /b 0x443 15'");
+    becomes(&1, || events("GuestWatchdog"));
+
+    sh!("lab on hub kill -KILL $(<$DROVER_LAB/shared/{name}.pid); rm $DROVER_LAB/shared/{name}.{{pid,sock}}");
+    // Its BIOS then reads the disk again.
+    sh!("virsh -c hv1 reset {name}");
+    becomes(&1, || events("GuestIOError"));
+
+    sh!("lab kill hypervisor-controller; lab on hv1 kill -KILL $(<$DROVER_LAB/hv1/run/libvirt/qemu/{name}.pid)");
+    sh!("lab start hypervisor-controller");
+    becomes(&1, || events("GuestCrashed"));
+    assert_eq!(["GuestWatchdog", "GuestIOError"].map(events), [1, 1]);
+    assert!(sh!("busybox wget -qO- http://127.0.0.1:8081/metrics").contains("kind=\"GuestCrashed\"} 1"));
+}

@@ -1,4 +1,5 @@
 mod blockers;
+mod certificates;
 mod drain;
 mod faults;
 mod fleet;
@@ -8,3 +9,4 @@ mod ladder;
 mod moves;
 mod ovs;
 mod storage;
+mod updates;

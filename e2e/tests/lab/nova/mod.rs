@@ -1,3 +1,4 @@
 mod drain;
+mod ha;
 mod libvirt;
 mod lifecycle;
