@@ -15,6 +15,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         // Few guests have one, and a controller holds a hundred thousand guests.
         .boxed(".drover.v1.Instance.policy")
+        .boxed(".drover.v1.Instance.owner")
+        // So that equal guests give equal XML.
+        .btree_map(".drover.v1.Guest")
         .message_attribute(".", "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]")
         .compile_fds(compiler.file_descriptor_set())?;
     Ok(())

@@ -73,6 +73,9 @@ controllers:
   eviction:
     # As in docs/draining.md. While this is empty, the ConfigMap is left for you to manage.
     settings: {}
+  machine:
+    # The namespaces whose libvirt providers count, besides the release's. Whoever writes one can use the hosts.
+    providerNamespaces: []
   keystone:
     # Look after this namespace alone, with no cluster-wide rights. Empty is all namespaces.
     watchNamespace: ""

@@ -7,6 +7,7 @@ pub mod ceph;
 pub mod guest;
 pub mod keystone;
 pub mod lab;
+pub mod machines;
 pub mod nova;
 pub mod shell;
 

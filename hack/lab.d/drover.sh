@@ -2,7 +2,7 @@
 # Drover's programs as plain processes, each under the chart's RBAC, with certificates from files in pki/.
 
 # Their admin ports are 8081 and up, in this order.
-controllers=(hypervisor-controller eviction-controller keystone-controller arbiter-controller)
+controllers=(hypervisor-controller eviction-controller keystone-controller arbiter-controller machine-controller)
 
 install_programs() {
     local program from=${DROVER_BIN:-$target/debug}
@@ -21,9 +21,9 @@ start_agent() {
 start_controller() {
     local program=${1%%.*} index port=0 flags=()
     for index in "${!controllers[@]}"; do [[ ${controllers[index]} != "$1" ]] || port=$((8081 + index)); done
-    if [[ $program == hypervisor-* || $program == eviction-* ]]; then
+    if [[ $program == @(hypervisor|eviction|machine)-* ]]; then
         flags=(--tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key")
-        if has nova; then flags+=(--openstack-clouds "$lab/nova/clouds.yaml" --openstack-ca "$lab/keystone/ca.crt"); fi
+        if has nova && [[ $program != machine-* ]]; then flags+=(--openstack-clouds "$lab/nova/clouds.yaml" --openstack-ca "$lab/keystone/ca.crt"); fi
     fi
     # A copy may have been given a kubeconfig of its own.
     [[ -e $lab/$1.conf ]] || cp "$lab/$program.conf" "$lab/$1.conf"
@@ -67,6 +67,7 @@ start_drover() {
         hypervisor-* | eviction-*) has hypervisors || has kubernetes || continue ;;
         keystone-*) has keystone || continue ;;
         arbiter-*) has ceph || continue ;;
+        machine-*) has machines || continue ;;
         esac
         start_controller "$name"
     done

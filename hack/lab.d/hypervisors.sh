@@ -53,6 +53,8 @@ start_ovn() { spawn "$1" "$1/ovn" ovn-controller "${ovs_daemon[@]}"; }
 
 # cable HOST LINK BRIDGE: the hub's end is called HOST-LINK.
 cable() {
+    # Connections that could not be closed keep a dead host's links alive for minutes.
+    in_hub ip link delete "$1-$2" 2>/dev/null || true
     await in_hub ip link add "$1-$2" master "$3" up type veth peer "$2" netns "$(pid_of "$1")"
     on "$1" ip link set "$2" up
 }

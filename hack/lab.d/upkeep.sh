@@ -9,7 +9,7 @@ start_systemd() {
     pid_of "$1/dbus" >/dev/null || spawn "$1" "$1/dbus" dbus-daemon --system --nofork --nopidfile --nosyslog
     await test -e "$lab/$1/run/dbus/system_bus_socket"
     launch "$1/systemd" "$repo/hack/lab.d/own-cgroup" "$lab" "$1/systemd" "${enter[@]}" --pid --target "$(pid_of "$1")" \
-        unshare --mount --cgroup --pid --fork --kill-child "$repo/hack/lab.d/systemd"
+        unshare --mount --uts --cgroup --pid --fork --kill-child "$repo/hack/lab.d/systemd"
     await on "$1" systemd-inhibit --list
     touch "$lab/$1/has-systemd"
 }

@@ -4,12 +4,14 @@
 //! libvirt events -> libvirt::observer --+
 //! OVSDB monitor  -> ovs ----------------+-> state -> Watch
 //! logind         -> os -----------------+
-//! calls -> preflight, moves -> journal -+
+//! calls -> moves, machines -> journal --+
 //! ```
 
 mod error;
+mod images;
 mod journal;
 mod libvirt;
+mod machines;
 mod moves;
 mod os;
 mod ovs;
@@ -57,7 +59,7 @@ struct Flags {
     /// A folder in which guests' files may be inspected, created and set aside. Can be repeated.
     #[arg(long, default_value = "/var/lib/libvirt", value_name = "FOLDER")]
     storage_root: Vec<PathBuf>,
-    /// How long a disk that was copied to another host is kept here.
+    /// How long a disk is kept after its guest has left or was deleted, and an image after its last use.
     #[arg(long, default_value = "24h", value_name = "TIME")]
     keep_set_aside: SignedDuration,
     /// The folder with Open vSwitch's sockets.
@@ -70,6 +72,8 @@ struct Flags {
     host: HostFlags,
     #[command(flatten)]
     os: os::OsFlags,
+    #[command(flatten)]
+    images: images::ImageFlags,
     /// The least severe level that is logged.
     #[arg(long, default_value = "info")]
     log_level: tracing::Level,
@@ -108,13 +112,18 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let preflight = Preflight { libvirt: libvirt.clone(), state: state.clone(), storage: storage.clone() };
     let moves = Moves::resume(preflight.clone(), &flags.state_dir).with_context(unusable)?;
     let terms = term::Terms(journal::Journal::open(flags.state_dir.join("terms")).with_context(unusable)?.into());
+    let machines =
+        machines::Machines::open(preflight.clone(), moves.clone(), &flags.state_dir).with_context(unusable)?;
+    let images =
+        images::Images::start(preflight.clone(), flags.images, &flags.state_dir, flags.keep_set_aside.unsigned_abs())
+            .with_context(unusable)?;
     let os = os::Os::start(flags.os, state.clone())?;
 
     tokio::spawn(storage.purge_set_aside(flags.keep_set_aside));
     tokio::spawn(ovs::observe(flags.ovs_run_dir, flags.ovn_run_dir, state.clone()));
     tokio::spawn(libvirt::observer::observe(libvirt, events, flags.host, state.clone(), moves.clone()));
 
-    let agent = service::Agent { state, preflight, moves, os, terms };
+    let agent = service::Agent { state, preflight, moves, machines, images, os, terms };
     let credentials = flags.credentials.start(Some(flags.state_dir.join("identity.json")));
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {

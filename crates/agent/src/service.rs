@@ -1,5 +1,6 @@
 //! The gRPC calls, each handed to the module that does the work.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use drover_rpc::v1::agent_service_server::AgentService;
@@ -9,7 +10,9 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tonic::{Request, Response, Status};
 
+use crate::images::Images;
 use crate::libvirt::{guest, measure};
+use crate::machines::{self, Machines};
 use crate::moves::Moves;
 use crate::os::Os;
 use crate::preflight::Preflight;
@@ -26,6 +29,8 @@ pub struct Agent {
     pub state: Shared,
     pub preflight: Preflight,
     pub moves: Moves,
+    pub machines: Arc<Machines>,
+    pub images: Arc<Images>,
     pub os: Os,
     pub terms: Terms,
 }
@@ -115,6 +120,24 @@ impl AgentService for Agent {
         let request = self.command(request)?;
         self.moves.settle(request.id.clone(), request.outcome()).await?;
         Ok(SettleResponse {}.into())
+    }
+
+    async fn ensure_guest(&self, request: Request<EnsureGuestRequest>) -> Reply<EnsureGuestResponse> {
+        Ok(self.machines.clone().ensure(self.command(request)?).await?.into())
+    }
+
+    async fn remove_guest(&self, request: Request<RemoveGuestRequest>) -> Reply<RemoveGuestResponse> {
+        Ok(RemoveGuestResponse { removed: self.machines.clone().remove(self.command(request)?).await? }.into())
+    }
+
+    async fn find_set_aside(&self, request: Request<FindSetAsideRequest>) -> Reply<FindSetAsideResponse> {
+        let storage = self.preflight.storage.clone();
+        Ok(self.preflight.libvirt.blocking(move || machines::find_set_aside(&storage, request.get_ref())).await?.into())
+    }
+
+    async fn keep_images(&self, request: Request<KeepImagesRequest>) -> Reply<KeepImagesResponse> {
+        self.images.keep(self.command(request)?.images);
+        Ok(KeepImagesResponse {}.into())
     }
 
     async fn install_update(&self, request: Request<InstallUpdateRequest>) -> Reply<InstallUpdateResponse> {

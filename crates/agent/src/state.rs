@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use drover_rpc::HEARTBEAT;
-use drover_rpc::v1::{Departure, Host, Incident, Instance, InstanceState, Reservation, Switch, System, WatchResponse};
+use drover_rpc::room::Room;
+use drover_rpc::v1::{
+    Departure, Download, Host, Incident, Instance, InstanceState, Reservation, Switch, System, WatchResponse,
+};
 use futures::Stream;
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -22,6 +25,10 @@ pub struct State {
     pub instances: BTreeMap<String, Instance>,
     pub departures: BTreeMap<String, Departure>,
     pub reservations: BTreeMap<String, Reservation>,
+    /// The images that are wanted, by path.
+    pub downloads: BTreeMap<String, Download>,
+    /// Guests of ours that are being changed just now, with the room that they are about to take.
+    pub claimed: BTreeMap<String, Instance>,
 }
 
 #[derive(Clone)]
@@ -70,6 +77,14 @@ impl State {
             && self.departures.values().all(|departure| departure.ended && departure.destination.is_empty())
     }
 
+    /// What is left for `guest`, whose own present share is not counted. `fresh` are known better than by the observer.
+    pub fn room_for<'a>(&'a self, guest: &Instance, fresh: impl Iterator<Item = &'a Instance>) -> Room {
+        let reserved = self.reservations.values().filter_map(|held| held.instance.as_ref());
+        let known = self.instances.values().filter(|known| known.name != guest.name);
+        let others = self.claimed.values().chain(known).filter(|other| other.id != guest.id);
+        Room::new(&self.host.clone().unwrap_or_default(), reserved.chain(others).chain(fresh))
+    }
+
     pub fn record_incident(&mut self, id: &str, kind: &str, detail: String) {
         // The copy at the losing end of a move also stops as failed, and the guest is fine.
         let Some(guest) = self.instances.get(id).filter(|guest| guest.state() != InstanceState::InTransit) else {
@@ -99,7 +114,10 @@ impl State {
         let (instances, removed_instances) = catch_up_map(&mut self.instances, &now.instances);
         let (departures, removed_departures) = catch_up_map(&mut self.departures, &now.departures);
         let (reservations, removed_reservations) = catch_up_map(&mut self.reservations, &now.reservations);
+        let (downloads, removed_downloads) = catch_up_map(&mut self.downloads, &now.downloads);
         WatchResponse {
+            downloads,
+            removed_downloads,
             host: now.host.as_ref().and_then(|host| catch_up_value(&mut self.host, host)),
             switch: now.switch.as_ref().and_then(|switch| catch_up_value(&mut self.switch, switch)),
             system: (self.system != now.system).then(|| {

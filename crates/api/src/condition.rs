@@ -31,6 +31,13 @@ impl Finding {
     }
 }
 
+impl From<&Condition> for Finding {
+    fn from(condition: &Condition) -> Self {
+        let holds = (condition.status != "Unknown").then(|| condition.status == "True");
+        Self { holds, reason: condition.reason.clone(), message: condition.message.clone() }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Conditions(Vec<Condition>);
@@ -38,6 +45,20 @@ pub struct Conditions(Vec<Condition>);
 impl Conditions {
     pub fn get(&self, type_: &str) -> Option<&Condition> {
         self.0.iter().find(|condition| condition.type_ == type_)
+    }
+
+    /// Only if it is about this generation of its object.
+    pub fn current(&self, type_: &str, generation: Option<i64>) -> Option<&Condition> {
+        self.get(type_).filter(|condition| condition.observed_generation == generation)
+    }
+
+    /// Sets `SpecSupported` to False with the `remarks`, or removes it if there are none.
+    pub fn set_unsupported(&mut self, remarks: &[String]) {
+        const SPEC_SUPPORTED: &str = "SpecSupported";
+        match remarks {
+            [] => self.remove(SPEC_SUPPORTED),
+            remarks => self.set(SPEC_SUPPORTED, Finding::no("Unsupported", remarks.join(". "))),
+        }
     }
 
     pub fn is_true(&self, type_: &str) -> bool {

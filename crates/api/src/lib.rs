@@ -10,6 +10,7 @@ pub mod ceph;
 pub mod condition;
 pub mod keystone;
 pub mod kvm;
+pub mod machines;
 pub mod naming;
 pub mod ovs;
 pub mod units;
@@ -20,5 +21,10 @@ use kube::CustomResourceExt;
 /// Every CRD that Drover installs.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let hosts = [kvm::Hypervisor::crd(), kvm::Eviction::crd(), kvm::Migration::crd(), ovs::OvsNode::crd()];
-    hosts.into_iter().chain(keystone::crds()).chain([ceph::RemoteCluster::crd(), ceph::RemoteArbiter::crd()]).collect()
+    hosts
+        .into_iter()
+        .chain(keystone::crds())
+        .chain([ceph::RemoteCluster::crd(), ceph::RemoteArbiter::crd()])
+        .chain(machines::crds())
+        .collect()
 }

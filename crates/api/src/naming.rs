@@ -1,5 +1,7 @@
 //! Labels, annotations and generated names.
 
+use sha2::{Digest, Sha256};
+
 /// The label that asks for a Hypervisor for a Node, with any value.
 pub const HYPERVISOR_LABEL: &str = "node-role.kubernetes.io/hypervisor";
 /// Guests move only between Hypervisors that agree on this label.
@@ -22,6 +24,19 @@ pub fn stem(text: &str) -> String {
         "" => "guest".into(),
         stem => stem.into(),
     }
+}
+
+/// Two names for an object that is made of `parts`, each of at most 63 characters.
+///
+/// The first is the parts joined by hyphens, where that loses nothing. Since `a-b`, `c` and `a`, `b-c` then agree, the
+/// second ends in a digest of the parts, and is for whoever finds the first taken.
+pub fn joined(parts: &[&str]) -> [String; 2] {
+    let (plain, digest) = (parts.join("-"), Sha256::digest(parts.join("\0")));
+    let unique = format!("{}-{}", stem(&plain), hex::encode(&digest[..7]));
+    let is_label = plain.len() <= 63
+        && plain.trim_matches('-') == plain
+        && plain.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    [if is_label && !plain.is_empty() { plain } else { unique.clone() }, unique]
 }
 
 /// A list for a message, cut short.
@@ -47,6 +62,13 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn different_parts_get_different_names(a in prop::array::uniform2("[aA.-]{1,3}|a{60,70}"), b in prop::array::uniform2("[aA.-]{1,3}|a{60,70}")) {
+            let [first, second] = [&a, &b].map(|parts| joined(&[&parts[0], &parts[1]]));
+            prop_assert_eq!(first[1] == second[1], a == b);
+            prop_assert!(first.iter().all(|name| name.len() <= 63 && !name.contains(['A', '.']) && name.trim_matches('-') == name));
+        }
 
         #[test]
         fn any_text_gives_a_dns_label(text in ".{0,200}") {

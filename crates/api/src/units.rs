@@ -51,6 +51,53 @@ impl Interval {
     }
 }
 
+/// A size in a spec: a number in the field's own unit, or a quantity.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Size {
+    Number(i64),
+    Text(String),
+}
+
+impl Default for Size {
+    fn default() -> Self {
+        Self::Number(0)
+    }
+}
+
+impl Size {
+    /// `None` unless it is a size above zero. A number counts in `unit`, in quotes too.
+    pub fn bytes(&self, unit: u64) -> Option<u64> {
+        let bytes = match self {
+            Self::Number(number) => u64::try_from(*number).ok()?.checked_mul(unit),
+            Self::Text(text) => match text.trim().parse::<f64>() {
+                Ok(number) => Some((number * unit as f64) as u64),
+                Err(_) => parse_size::parse_size(text.trim()).ok(),
+            },
+        };
+        bytes.filter(|bytes| (1..1 << 60).contains(bytes))
+    }
+
+    pub fn exactly(bytes: u64) -> Self {
+        Self::Text(format!("{bytes}B"))
+    }
+}
+
+impl JsonSchema for Size {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Size".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let pattern = r"^ *[0-9]{1,18}(\.[0-9]+)? *([KkMmGgTt][Ii]?)?[Bb]? *$";
+        schemars::json_schema!({"x-kubernetes-int-or-string": true, "pattern": pattern, "minimum": 1})
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +111,16 @@ mod tests {
         }
         assert_eq!(quantity(34_567_890), "33758Ki");
         assert_eq!(bytes("1.5 GiB"), None);
+    }
+
+    #[test]
+    fn a_size_is_in_its_fields_unit_unless_it_has_its_own() {
+        let sizes = [Size::Number(8192), Size::Text("8192".into()), Size::Text("8Gi".into()), Size::exactly(8 << 30)];
+        assert_eq!(sizes.map(|size| size.bytes(MIB)), [Some(8 << 30); 4]);
+        assert_eq!(
+            [Size::Number(-1), Size::Number(i64::MAX), Size::Text("0".into())].map(|size| size.bytes(MIB)),
+            [None; 3]
+        );
     }
 
     #[test]

@@ -32,6 +32,7 @@ fn type_of(schema: &Value) -> String {
             values.join(", ")
         }
         (_, Some("array")) => format!("list of {}s", type_of(&schema["items"])),
+        (_, None) => "number or quantity".into(),
         _ => text(&schema["type"]),
     }
 }
@@ -85,6 +86,8 @@ fn reference_pages_are_current() {
             writeln!(page, "\n## {part}\n\n| Field | Type | Meaning |\n|---|---|---|").unwrap();
             write_fields(&mut page, "", &schema["properties"][part]);
         }
-        assert_current(&format!("docs/reference/{}.md", kind.to_lowercase()), &page);
+        // Keystone has a Domain too.
+        let group = if text(&spec["group"]).starts_with("libvirt.") { "libvirt-" } else { "" };
+        assert_current(&format!("docs/reference/{group}{}.md", kind.to_lowercase()), &page);
     }
 }

@@ -50,6 +50,9 @@ pub struct ClusterFlags {
 }
 
 pub struct Cluster {
+    pub client: Client,
+    /// As the kubeconfig has it.
+    pub name: Option<String>,
     pub hypervisors: Api<Hypervisor>,
     pub evictions: Api<Eviction>,
     pub migrations: Api<Migration>,
@@ -60,6 +63,12 @@ impl Cluster {
         let is_default = flags.context.is_none() && flags.cluster.is_none() && flags.user.is_none();
         let mut options = KubeConfigOptions::default();
         (options.context, options.cluster, options.user) = (flags.context, flags.cluster, flags.user);
+        let file = flags.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok();
+        let name = options.cluster.clone().or_else(|| {
+            let file = file?;
+            let wanted = options.context.clone().or(file.current_context)?;
+            Some(file.contexts.into_iter().find(|context| context.name == wanted)?.context?.cluster)
+        });
         let mut config = match flags.kubeconfig {
             Some(file) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
             None if is_default => Config::infer().await?,
@@ -76,7 +85,9 @@ impl Cluster {
         Ok(Self {
             hypervisors: Api::all(client.clone()),
             evictions: Api::all(client.clone()),
-            migrations: Api::all(client),
+            migrations: Api::all(client.clone()),
+            client,
+            name,
         })
     }
 

@@ -1,7 +1,9 @@
 //! `kubectl drover`. It talks to the Kubernetes API only, so it can do nothing that kubectl could not.
 
+mod application;
 mod cluster;
 mod drain;
+mod manifest;
 mod migrate;
 mod output;
 mod plan;
@@ -17,7 +19,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::cluster::{Cluster, ClusterFlags};
 use crate::output::Format;
 
-/// Drain and inspect KVM hosts.
+/// Drain, update and inspect KVM hosts, and run Kraken applications on them.
 #[derive(Parser)]
 #[command(name = "kubectl-drover", bin_name = "kubectl drover", version)]
 struct Flags {
@@ -56,6 +58,12 @@ enum Command {
     Upgrade(upgrade::UpgradeFlags),
     /// Reopen a fenced host that has returned.
     Unfence { host: String },
+    /// Check a Kraken manifest, and list every fault in it. It needs no cluster.
+    Validate(application::ManifestFlags),
+    /// Create or update the Machines of a Kraken manifest. Those that it no longer has are deleted.
+    Apply(application::ApplyFlags),
+    /// Delete the Machines of a Kraken manifest.
+    Delete(application::ChangeFlags),
     /// Print a completion script for the command kubectl-drover.
     Completions { shell: clap_complete::Shell },
 }
@@ -86,6 +94,9 @@ async fn run(Flags { command, output, cluster }: Flags) -> anyhow::Result<bool> 
         }
         Command::Upgrade(flags) => upgrade::upgrade(&connect.await?, flags, output).await,
         Command::Unfence { host } => unfence::unfence(&connect.await?, &host, output).await,
+        Command::Validate(flags) => application::validate(&flags, output).await,
+        Command::Apply(flags) => application::apply(&connect.await?, flags, output).await,
+        Command::Delete(flags) => application::delete(&connect.await?, flags, output).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Flags::command(), "kubectl-drover", &mut script);

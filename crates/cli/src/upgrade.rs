@@ -1,6 +1,6 @@
 //! `upgrade`. It edits the Hypervisors' specs, and follows their status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use drover_api::kvm::Hypervisor;
@@ -122,19 +122,25 @@ fn is_current(host: &Hypervisor) -> bool {
 }
 
 /// Whether nothing more happens without a person, or before a skipped host's next try.
-fn is_at_rest(hosts: &BTreeMap<String, Hypervisor>) -> bool {
+fn is_at_rest(hosts: &BTreeMap<String, Hypervisor>, has_failure: bool) -> bool {
     let any = |steps: &[&str]| hosts.values().any(|host| host.update_step().is_some_and(|it| steps.contains(&it)));
-    let is_halted = any(&[step::HALTED]) && any(&[step::FAILED]);
+    let is_halted = has_failure && any(&[step::HALTED]);
     hosts.values().all(is_current) && !any(&step::UNDER_WAY) && (is_halted || !any(&step::IN_LINE))
 }
 
 async fn follow(cluster: &Cluster, hosts: &mut BTreeMap<String, Hypervisor>, is_text: bool) -> anyhow::Result<()> {
     let mut events = patiently(watcher(cluster.hypervisors.clone(), watcher::Config::default()).default_backoff());
-    let mut said = BTreeMap::new();
-    while !is_at_rest(hosts) {
+    // A failure halts the roll also if that host is not one of ours.
+    let (mut said, mut failed) = (BTreeMap::new(), BTreeSet::new());
+    while !is_at_rest(hosts, !failed.is_empty()) {
         let patience = if hosts.values().any(is_current) { std::time::Duration::MAX } else { FIRST_ANSWER };
         let event = tokio::time::timeout(patience, events.try_next()).await;
-        match event.context("the hypervisor controller has not answered; is it running?")?? {
+        let event = event.context("the hypervisor controller has not answered; is it running?")??;
+        if let Some(watcher::Event::Apply(host) | watcher::Event::InitApply(host)) = &event {
+            failed.remove(&host.name_any());
+            failed.extend((host.update_step() == Some(step::FAILED) && is_current(host)).then(|| host.name_any()));
+        }
+        match event {
             Some(watcher::Event::Apply(host) | watcher::Event::InitApply(host))
                 if hosts.contains_key(&host.name_any()) =>
             {

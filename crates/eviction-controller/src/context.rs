@@ -91,7 +91,7 @@ impl Context {
 
     fn follow(&self, host: &str) {
         let hypervisor = self.hypervisors.get(host);
-        self.fleet.set_address(host, hypervisor.as_deref().and_then(agent_address));
+        self.fleet.set_address(host, hypervisor.as_deref().and_then(Hypervisor::agent_address));
         if hypervisor.is_none() {
             self.sources.forget(host);
         }
@@ -196,10 +196,6 @@ impl Context {
         }
         rooms
     }
-}
-
-pub fn agent_address(hypervisor: &Hypervisor) -> Option<&str> {
-    hypervisor.spec.agent_address.as_deref().or_else(|| hypervisor.status.as_ref()?.agent_address.as_deref())
 }
 
 pub fn pool(hypervisor: &Hypervisor) -> Option<&String> {

@@ -138,6 +138,23 @@ impl Agent {
         self.call("Settle", self.client().settle(request)).await.map(drop)
     }
 
+    pub async fn ensure_guest(&self, request: EnsureGuestRequest) -> Result<EnsureGuestResponse, AgentError> {
+        self.call("EnsureGuest", self.client().ensure_guest(self.command(request))).await
+    }
+
+    /// Returns whether it is gone.
+    pub async fn remove_guest(&self, request: RemoveGuestRequest) -> Result<bool, AgentError> {
+        Ok(self.call("RemoveGuest", self.client().remove_guest(self.command(request))).await?.removed)
+    }
+
+    pub async fn find_set_aside(&self, request: FindSetAsideRequest) -> Result<FindSetAsideResponse, AgentError> {
+        self.call("FindSetAside", self.client().find_set_aside(request)).await
+    }
+
+    pub async fn keep_images(&self, images: Vec<Image>) -> Result<(), AgentError> {
+        self.call("KeepImages", self.client().keep_images(self.command(KeepImagesRequest { images }))).await.map(drop)
+    }
+
     pub async fn install_update(&self, request: InstallUpdateRequest) -> Result<(), AgentError> {
         self.call("InstallUpdate", self.client().install_update(self.command(request))).await.map(drop)
     }

@@ -24,7 +24,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(4);
 #[derive(Clone, Debug)]
 pub struct Change {
     pub host: String,
-    /// False if only the statistics of running moves changed, which happens several times a second.
+    /// False if only downloads or the statistics of running moves changed, which happens several times a second.
     pub is_structural: bool,
 }
 

@@ -17,6 +17,8 @@ pub struct Site<'a> {
     pub answer: &'a Answer,
     /// A guest that came here would soon have to move again.
     pub awaits_reboot: bool,
+    /// The only namespaces whose Machines it takes. Empty admits all.
+    pub projects: &'a [String],
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +34,11 @@ pub struct Traveller<'a> {
     pub failed_at: Vec<&'a str>,
 }
 
+pub fn project_objection(projects: &[String], guest: &Instance) -> Option<Blocker> {
+    let owner = guest.owner.as_ref().filter(|owner| !projects.is_empty() && !projects.contains(&owner.namespace))?;
+    Some(Blocker::new("ProjectNotAllowed", format!("its allowedProjects lack {}", owner.namespace)))
+}
+
 impl Site<'_> {
     /// The host's own verdict, if that is a yes. Room is left out.
     fn welcomes(&self, guest: &Instance) -> Option<&Verdict> {
@@ -43,6 +50,9 @@ impl Site<'_> {
     }
 
     fn objection(&self, guest: &Instance) -> Option<Blocker> {
+        if let Some(objection) = project_objection(self.projects, guest) {
+            return Some(objection);
+        }
         if let Some(verdict) = self.welcomes(guest) {
             return self.room.objection(guest).or_else(|| self.room.disk_objection(&verdict.copies));
         }
@@ -151,7 +161,13 @@ mod tests {
         let mut sites: Vec<_> = answers
             .iter()
             .zip(memory)
-            .map(|((name, answer), memory)| Site { name, room: room(memory), answer, awaits_reboot: false })
+            .map(|((name, answer), memory)| Site {
+                name,
+                room: room(memory),
+                answer,
+                awaits_reboot: false,
+                projects: &[],
+            })
             .collect();
         let guests: Vec<_> = guests.iter().map(|instance| Traveller { instance, failed_at: Vec::new() }).collect();
         place(&guests, &mut sites).into_iter().map(|placed| placed.map(|to| to.host.parse().unwrap())).collect()

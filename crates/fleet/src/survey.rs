@@ -1,6 +1,6 @@
 //! Asks a source what its guests need, and destinations whether they can supply it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use drover_rpc::v1::{DescribeRequest, Needs, ReserveRequest, ReserveResponse, Verdict};
 use futures::future::join_all;
@@ -61,19 +61,15 @@ pub async fn reserve(
     }
 }
 
-/// For each of the guests `ids`, the `peers` that are proved to have all the disks that it writes to.
-pub async fn sharers(
+/// For each of the `peers` that answers, the guests among `ids` whose written disks it is proved to have.
+pub async fn shared_with(
     source: &Agent,
     ids: Vec<String>,
     peers: &[Agent],
-) -> Result<HashMap<String, Vec<String>>, AgentError> {
+) -> Result<HashMap<String, HashSet<String>>, AgentError> {
     let description = source.describe(DescribeRequest { ids, ..DescribeRequest::default() }).await?;
     let answers = join_all(peers.iter().map(|peer| peer.check(description.guests.clone()))).await;
-    let mut sharers = HashMap::<_, Vec<_>>::new();
-    for (peer, verdicts) in peers.iter().zip(answers) {
-        for verdict in verdicts.into_iter().flatten().filter(|verdict| verdict.shares_disks) {
-            sharers.entry(verdict.instance_id).or_default().push(peer.host.clone());
-        }
-    }
-    Ok(sharers)
+    let shared =
+        |verdicts: Vec<Verdict>| verdicts.into_iter().filter(|it| it.shares_disks).map(|it| it.instance_id).collect();
+    Ok(peers.iter().zip(answers).filter_map(|(peer, answer)| Some((peer.host.clone(), shared(answer.ok()?)))).collect())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_rpc::v1::{Departure, Host, Instance, Reservation, Switch, System, WatchResponse};
+use drover_rpc::v1::{Departure, Download, Host, Instance, Reservation, Switch, System, WatchResponse};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Contact {
@@ -25,6 +25,8 @@ pub struct HostView {
     pub instances: Vec<Instance>,
     pub departures: BTreeMap<String, Departure>,
     pub reservations: BTreeMap<String, Reservation>,
+    /// By path.
+    pub downloads: BTreeMap<String, Download>,
 }
 
 impl HostView {
@@ -51,7 +53,7 @@ impl HostView {
         self.reservations.values().filter_map(|held| held.instance.as_ref()).chain(&self.instances)
     }
 
-    /// Returns whether anything changed but the statistics and tuning of running moves.
+    /// Returns whether anything changed but the statistics and tuning of running moves, and downloads.
     pub(crate) fn apply(&mut self, news: WatchResponse) -> bool {
         let is_progress = |new: &Departure| self.departures.get(&new.id).is_some_and(|old| old.ended == new.ended);
         let is_only_progress = news.departures.iter().all(is_progress)
@@ -83,6 +85,8 @@ impl HostView {
         self.departures.extend(news.departures.into_iter().map(|departure| (departure.id.clone(), departure)));
         self.reservations.retain(|id, _| !news.removed_reservations.contains(id));
         self.reservations.extend(news.reservations.into_iter().map(|held| (held.id.clone(), held)));
+        self.downloads.retain(|path, _| !news.removed_downloads.contains(path));
+        self.downloads.extend(news.downloads.into_iter().filter_map(|it| Some((it.image.as_ref()?.path(), it))));
         !is_only_progress
     }
 }

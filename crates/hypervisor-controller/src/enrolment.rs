@@ -39,7 +39,7 @@ pub struct EnrolmentFlags {
     #[arg(long, default_value = "drover-agent", value_name = "NAME")]
     agent_account: String,
     /// A service account that gets a certificate for calling agents. Can be repeated.
-    #[arg(long, default_value = "drover-eviction-controller", value_name = "NAME")]
+    #[arg(long, default_values = ["drover-eviction-controller", "drover-machine-controller"], value_name = "NAME")]
     client_account: Vec<String>,
     /// How long a certificate lasts. It is renewed after half of that.
     #[arg(long, default_value = "720h", value_name = "TIME")]

@@ -47,7 +47,7 @@ fn protection(hypervisor: &Hypervisor, view: &HostView) -> Finding {
     }
 }
 
-/// A drain that is blocked keeps the inhibitor too, so that there is time to cancel the shutdown.
+/// A drain that is blocked keeps the inhibitor too, so that a person has until logind's limit to cure that.
 pub async fn keep(context: &Context, hypervisor: &Hypervisor, view: &HostView) -> Result<()> {
     let is_wanted = hypervisor.spec.evacuate_on_reboot && hypervisor.update_step() != Some(step::REBOOTING);
     let is_going = hypervisor.status.as_ref().is_some_and(|status| status.shutdown.is_some());

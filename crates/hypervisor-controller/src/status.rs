@@ -157,7 +157,7 @@ fn spec_supported(spec: &HypervisorSpec, has_openstack: bool) -> Finding {
         ("skipTests", spec.skip_tests),
         ("customTraits", !spec.custom_traits.is_empty()),
         ("aggregates", !spec.aggregates.is_empty()),
-        ("allowedProjects", !spec.allowed_projects.is_empty()),
+        ("allowedProjects", has_openstack && !spec.allowed_projects.is_empty()),
     ];
     let set: Vec<_> = for_nova.iter().filter_map(|(name, is_set)| is_set.then_some(*name)).collect();
     if set.is_empty() || (has_openstack && spec.lifecycle_enabled) {
@@ -212,6 +212,7 @@ fn copy_facts(view: &HostView, status: &mut HypervisorStatus) {
         id: guest.id.clone(),
         name: guest.name.clone(),
         active: guest.is_active(),
+        machine: guest.owner.as_ref().map(|owner| drover_runtime::key_in(&owner.namespace, &owner.name)),
     };
     status.instances = view.instances.iter().map(listed).collect();
     status.instances.sort_by(|a, b| (!a.active, &a.name).cmp(&(!b.active, &b.name)));

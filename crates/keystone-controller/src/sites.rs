@@ -35,10 +35,7 @@ type Known = (Option<String>, Arc<Site>);
 impl Sites {
     pub fn new(runtime: &Runtime, egress: Egress, default_ca: Option<Vec<u8>>) -> Self {
         let metrics = runtime.metrics.clone();
-        let policy = Policy {
-            objection: Arc::new(move |address| egress.objection(address)),
-            observer: Arc::new(metrics.call_recorder("keystone")),
-        };
+        let policy = Policy { egress, observer: Arc::new(metrics.call_recorder("keystone")) };
         Self { policy, default_ca, known: Mutex::default() }
     }
 

@@ -1,12 +1,11 @@
 //! One HTTP exchange, with deadlines, a size limit, and the operator's limits on where it may go.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use drover_egress::Egress;
 use reqwest::header::HeaderMap;
-use reqwest::{Certificate, Client, Method, Url, redirect};
+use reqwest::{Certificate, Client, Method, Url};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
@@ -25,24 +24,9 @@ type Observer = dyn Fn(&str, &str, Duration) + Send + Sync;
 /// What the program that uses a session decides for it.
 #[derive(Clone)]
 pub struct Policy {
-    /// Says why an address may not be called, if it may not.
-    pub objection: Arc<dyn Fn(IpAddr) -> Option<String> + Send + Sync>,
+    pub egress: Egress,
     /// Is told each call's method, result and duration.
     pub observer: Arc<Observer>,
-}
-
-/// The addresses that are checked are the ones that are then used, so DNS cannot change its answer in between.
-impl Resolve for Policy {
-    fn resolve(&self, name: Name) -> Resolving {
-        let objection = self.objection.clone();
-        Box::pin(async move {
-            let addresses: Vec<_> = tokio::net::lookup_host((name.as_str(), 0)).await?.collect();
-            match addresses.iter().find_map(|address| objection(address.ip())) {
-                Some(objection) => Err(objection.into()),
-                None => Ok(Box::new(addresses.into_iter()) as Addrs),
-            }
-        })
-    }
 }
 
 pub(crate) struct Http {
@@ -64,13 +48,11 @@ fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
 
 impl Http {
     pub fn new(cloud: &Cloud, policy: Policy) -> Result<Self> {
-        let mut builder = Client::builder()
-            .user_agent("drover")
+        let mut builder = policy
+            .egress
+            .client()
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(CALL_TIMEOUT)
-            // A redirect would take the token, or the password, somewhere else.
-            .redirect(redirect::Policy::none())
-            .dns_resolver(policy.clone())
             .tls_danger_accept_invalid_certs(!cloud.verify);
         if let Some(pem) = &cloud.ca {
             let roots = Certificate::from_pem_bundle(pem).ok().filter(|roots| !roots.is_empty());
@@ -82,10 +64,7 @@ impl Http {
     }
 
     pub async fn send(&self, method: Method, url: &Url, headers: HeaderMap, body: Option<&Value>) -> Result<Answer> {
-        let literal = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
-        if let Some(objection) = literal.and_then(&*self.policy.objection) {
-            return Err(Error::Configuration(objection));
-        }
+        self.policy.egress.check(url).map_err(Error::Configuration)?;
         let mut request = self.client.request(method.clone(), url.clone()).headers(headers);
         if let Some(body) = body {
             request = request.json(body);

@@ -36,7 +36,7 @@ pub struct Login {
 impl LoginFlags {
     /// `observer` is told each call's method, result and duration.
     pub fn login(self, observer: impl Fn(&str, &str, Duration) + Send + Sync + 'static) -> Option<Login> {
-        let policy = Policy { objection: Arc::new(|_| None), observer: Arc::new(observer) };
+        let policy = Policy { egress: drover_egress::Egress::ANYWHERE, observer: Arc::new(observer) };
         let (cloud, session) = Default::default();
         Some(Login { clouds: self.clouds.clone()?, flags: self, policy, cloud, session })
     }

@@ -1,6 +1,40 @@
 //! Questions that both ends ask of the generated messages.
 
-use crate::v1::{Blocker, Instance, InstanceState, Switch};
+use sha2::{Digest, Sha256};
+
+use crate::v1::{Blocker, Disk, Footprint, Guest, Image, Instance, InstanceState, MovePolicy, Switch};
+
+impl Image {
+    /// Where it is cached. The path is the same on every host, so that a disk which moves finds its base.
+    pub fn path(&self) -> String {
+        let digest = Sha256::new_with_prefix(&self.url).chain_update([0]).chain_update(&self.sha256).finalize();
+        format!("{}/images/{}.img", self.folder, hex::encode(&digest[..16]))
+    }
+}
+
+impl Disk {
+    pub fn base(&self) -> Option<Image> {
+        self.image.clone().map(|image| Image { folder: self.folder.clone(), ..image })
+    }
+}
+
+impl Guest {
+    /// As it would be listed, for sums of room.
+    pub fn as_instance(&self, is_running: bool) -> Instance {
+        let hardware = self.hardware.clone().unwrap_or_default();
+        Instance {
+            id: self.id.clone(),
+            name: self.name.clone(),
+            state: if is_running { InstanceState::Running } else { InstanceState::Stopped }.into(),
+            footprint: Some(Footprint { memory_bytes: hardware.memory_bytes, ..Footprint::default() }),
+            policy: Some(
+                MovePolicy { anti_affinity_group: hardware.anti_affinity_group, ..MovePolicy::default() }.into(),
+            ),
+            owner: self.owner.clone().map(Box::new),
+            ..Instance::default()
+        }
+    }
+}
 
 impl Blocker {
     pub fn new(reason: &str, message: impl Into<String>) -> Self {

@@ -44,6 +44,8 @@ pub enum Error {
     Authority(#[from] VerifierBuilderError),
     #[error("{0:?} is not a host's name")]
     Name(String),
+    #[error("libvirt needs the key usages digital signature and key encipherment")]
+    Usage,
 }
 
 /// A certificate, its key and the CA to trust, each in PEM. Not `Debug`, so the key cannot reach a log.
@@ -84,6 +86,11 @@ impl Identity {
         as_server.verify_server_cert(own, issuers, &name, &[], now)?;
         WebPkiClientVerifier::builder_with_provider(roots, provider).build()?.verify_client_cert(own, issuers, now)?;
         let (_, parsed) = x509_parser::parse_x509_certificate(own).map_err(|_| pem::Error::NoItemsFound)?;
+        // GnuTLS insists on these where rustls does not look.
+        let usage = parsed.key_usage().ok().flatten().filter(|usage| usage.critical).map(|usage| usage.value);
+        if usage.is_some_and(|usage| !usage.digital_signature() || !usage.key_encipherment()) {
+            return Err(Error::Usage);
+        }
         Ok(parsed.validity.not_after.timestamp())
     }
 

@@ -273,6 +273,11 @@ impl<K: Object> Cache<K> {
         self.write(self.api_of(object).create(&PostParams::default(), object)).await
     }
 
+    /// Refused if the object has changed since it was read.
+    pub async fn replace(&self, object: &K) -> kube::Result<K> {
+        self.write(self.api_of(object).replace(&object.name_any(), &PostParams::default(), object)).await
+    }
+
     /// Deletes this very object, and not a later one of the same name. That it is gone already is no error.
     pub async fn delete(&self, object: &K) -> kube::Result<()> {
         let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });

@@ -8,7 +8,7 @@
 
 mod admin;
 mod cache;
-mod egress;
+mod children;
 mod kubeconfig;
 mod lease;
 pub mod metrics;
@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
+pub use drover_egress::Egress;
 use kube::Client;
 use kube::client::ClientBuilder;
 use tokio::net::TcpListener;
@@ -31,12 +32,12 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
 pub use crate::cache::{Cache, Object, key, key_in};
-pub use crate::egress::Egress;
+pub use crate::children::{is_owned_by, owners};
 pub use crate::kubeconfig::InvalidKubeconfig;
 pub use crate::lease::Term;
 use crate::metrics::Metrics;
 pub use crate::namespaces::{NamespaceFlags, Namespaces};
-pub use crate::reconcile::{Failure, Next, Reconciler, Reported};
+pub use crate::reconcile::{Failure, Next, Problem, Reconciler, Reported};
 pub use crate::scope::Scope;
 pub use crate::secrets::{Secrets, secret_value};
 pub use crate::settings::{Settings, time_setting};

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{Cache, Object, Runtime};
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 pub struct NamespaceFlags {
     /// Look after this namespace alone, whatever its annotations and labels say. [default: all]
     #[arg(long, env = "WATCH_NAMESPACE", value_name = "NAMESPACE")]
@@ -75,7 +75,7 @@ impl Namespaces {
     }
 
     /// The name of each Namespace that changes.
-    pub(crate) fn changes(&self) -> BoxStream<'static, String> {
+    pub fn changes(&self) -> BoxStream<'static, String> {
         stream::iter(self.all.as_ref().map(Cache::changes)).flatten().map(|namespace| namespace.name_any()).boxed()
     }
 }

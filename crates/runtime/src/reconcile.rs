@@ -60,6 +60,39 @@ impl Failure for Infallible {
     }
 }
 
+/// A failure that is only a reason and a message.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub reason: Option<&'static str>,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason: Some(reason), message: message.into() }
+    }
+}
+
+impl Failure for Problem {
+    fn reason(&self) -> Option<&'static str> {
+        self.reason
+    }
+}
+
+impl From<kube::Error> for Problem {
+    fn from(error: kube::Error) -> Self {
+        let message = if let kube::Error::Api(status) = &error { status.message.clone() } else { error.to_string() };
+        Self { reason: error.reason(), message }
+    }
+}
+
+impl From<Problem> for Finding {
+    fn from(problem: Problem) -> Self {
+        Self::no(problem.reason.unwrap_or("Conflict"), problem.message)
+    }
+}
+
 /// When to look at an object again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {

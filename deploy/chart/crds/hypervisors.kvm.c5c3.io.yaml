@@ -83,7 +83,7 @@ spec:
                 default: []
                 description: |-
                   The IDs of the only projects that Nova may place servers for here. Empty admits all. It needs Nova's scheduler
-                  filter `AggregateMultiTenancyIsolation`.
+                  filter `AggregateMultiTenancyIsolation`. A Machine's project is its namespace.
                 items:
                   pattern: ^[A-Za-z0-9_-]{1,64}$
                   type: string
@@ -371,6 +371,11 @@ spec:
                         id:
                           description: The guest's UUID.
                           type: string
+                        last_attempt:
+                          description: When that last was.
+                          format: date-time
+                          nullable: true
+                          type: string
                         message:
                           description: Where it went, or why it is left and what to do.
                           type: string
@@ -384,6 +389,10 @@ spec:
                           - Restarted
                           - Left
                           type: string
+                        stopped:
+                          default: false
+                          description: It was stopped, and must not be started.
+                          type: boolean
                       required:
                       - id
                       - message
@@ -428,6 +437,10 @@ spec:
                     id:
                       default: ""
                       description: The domain's UUID.
+                      type: string
+                    machine:
+                      description: The Machine that it belongs to, as `namespace/name`.
+                      nullable: true
                       type: string
                     name:
                       default: ""
@@ -533,6 +546,11 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              staleTaint:
+                description: >-
+                  The host was heard while its Node was tainted out of service. That taint proves
+                  nothing until it is set anew.
+                type: boolean
               systemUUID:
                 description: The host's UUID, which its BMC must also report.
                 nullable: true

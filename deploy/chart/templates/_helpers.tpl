@@ -76,3 +76,7 @@ subjects: [{kind: ServiceAccount, name: drover-{{ $component }}, namespace: {{ $
 {{- define "drover.keystoneKinds" -}}
 applicationcredentials, domains, endpoints, groups, projects, regions, roleassignments, roles, services, users
 {{- end }}
+
+{{- define "drover.vitistackKinds" -}}
+machines, networkconfigurations, networknamespaces
+{{- end }}

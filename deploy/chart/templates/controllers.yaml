@@ -4,8 +4,8 @@
 {{- $component := printf "%s-controller" $name }}
 {{- $this := list $ $component }}
 {{- $isAuthority := eq $name "hypervisor" }}
-{{- $enrols := eq $name "eviction" }}
-{{- $clouds := and (or $isAuthority $enrols) $.Values.openstack.secret }}
+{{- $enrols := has $name (list "eviction" "machine") }}
+{{- $clouds := and (has $name (list "hypervisor" "eviction")) $.Values.openstack.secret }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -53,6 +53,9 @@ spec:
             - --watch-namespace={{ $values.watchNamespace }}
             {{- else if $enrols }}
             {{- include (ternary "drover.enrolArgs" "drover.fileArgs" (empty $.Values.enrolment.clientSecret)) $ | nindent 12 }}
+            {{- end }}
+            {{- range $values.providerNamespaces }}
+            - --provider-namespace={{ . }}
             {{- end }}
             {{- if $clouds }}
             - --openstack-clouds=/run/openstack/clouds.yaml

@@ -25,6 +25,23 @@
 - {apiGroups: [kvm.c5c3.io], resources: [evictions/status, migrations/status], verbs: [patch]}
 {{- end }}
 
+{{- define "drover.rules.machine.cluster" }}
+- {apiGroups: [kvm.c5c3.io], resources: [hypervisors, migrations, applications], verbs: [list, watch]}
+- {apiGroups: [kvm.c5c3.io], resources: [applications/status], verbs: [patch]}
+- {apiGroups: [kvm.c5c3.io], resources: [applications/finalizers], verbs: [update]}
+- {apiGroups: [nourspeed.io], resources: [xkvms], verbs: [list, watch]}
+- {apiGroups: [nourspeed.io], resources: [xkvms/status], verbs: [patch]}
+- {apiGroups: [nourspeed.io], resources: [xkvms/finalizers], verbs: [update]}
+- {apiGroups: [vitistack.io], resources: [machines], verbs: [list, watch, create, update, patch, delete]}
+- {apiGroups: [vitistack.io], resources: [machineproviders, networkconfigurations], verbs: [list, watch, patch]}
+- {apiGroups: [vitistack.io], resources: [machineclasses, networknamespaces], verbs: [list, watch]}
+- {apiGroups: [vitistack.io], resources: [machines/status, machineclasses/status, machineproviders/status, networkconfigurations/status, networknamespaces/status], verbs: [patch]}
+- {apiGroups: [libvirt.nourspeed.io], resources: [domains, volumes, pools], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [libvirt.nourspeed.io], resources: [domains/status, volumes/status, pools/status], verbs: [patch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+{{- end }}
+
 {{- define "drover.rules.keystone.watched" }}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], verbs: [get, list, watch, patch]}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . | replace "," "/status," }}/status], verbs: [patch]}

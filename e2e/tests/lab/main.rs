@@ -4,5 +4,6 @@
 mod ceph;
 mod hypervisors;
 mod keystone;
+mod machines;
 mod nova;
 mod pods;

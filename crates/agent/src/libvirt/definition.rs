@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use drover_rpc::v1::{Blocker, Dependency, DependencyKind, FileRole, Footprint, MovePolicy, Platform};
+use drover_rpc::v1::{Blocker, Dependency, DependencyKind, FileRole, Footprint, MovePolicy, Owner, Platform};
 use roxmltree::{Document, Node};
 
 use super::policy;
 use super::xml::{Element, comparable_cpu, kib, number_set};
 
+pub const MACHINE_NAMESPACE: &str = "https://c5c3.io/xmlns/drover/machine/1";
 const NOVA_NAMESPACE: &str = "http://openstack.org/xmlns/libvirt/nova/";
 /// What `<hugepages/>` without a size means on x86-64, and on Arm with 4 KiB pages.
 const DEFAULT_HUGE_PAGE: u64 = 2 << 20;
@@ -18,6 +19,7 @@ pub struct Definition {
     pub footprint: Footprint,
     pub nova: bool,
     pub policy: Option<MovePolicy>,
+    pub owner: Option<Owner>,
     pub platform: Platform,
     /// The guest sees the host's own CPU.
     pub host_cpu: bool,
@@ -75,6 +77,15 @@ impl Definition {
             .filter_map(|child| child.tag_name().namespace())
             .any(|uri| uri.starts_with(NOVA_NAMESPACE));
         self.policy = policy::parse(metadata);
+        self.owner =
+            metadata.children().find(|child| child.has_tag_name((MACHINE_NAMESPACE, "machine"))).and_then(|ours| {
+                // A clone has the same metadata, and is not ours.
+                (ours.attribute("uuid")? == domain.text_at("uuid")).then_some(Owner {
+                    namespace: ours.attribute("namespace")?.into(),
+                    name: ours.attribute("name")?.into(),
+                    epoch: ours.attribute("epoch")?.parse().ok()?,
+                })
+            });
     }
 
     fn read_processor(&mut self, domain: Node) {

@@ -8,7 +8,7 @@ use virt::domain::Domain;
 use virt_sys as sys;
 
 use super::definition::Definition;
-use super::found;
+use super::{c_safe, found};
 use crate::error::{Error, Result};
 
 pub struct Guest {
@@ -35,6 +35,13 @@ pub fn read_all(connection: &Connect, ids: &[String]) -> Result<Vec<Guest>> {
     } else {
         ids.iter().filter_map(|id| read(connection, id).transpose()).collect()
     }
+}
+
+/// Those with the UUID or the name of `instance`. The observer may not have heard yet of one that is new.
+pub fn namesakes(connection: &Connect, instance: &Instance) -> Result<Vec<Instance>> {
+    let by_name = found(Domain::lookup_by_name(connection, c_safe(&instance.name)?))?;
+    let ids = [instance.id.clone()].into_iter().chain(by_name.and_then(|domain| domain.get_uuid_string().ok()));
+    Ok(read_all(connection, &ids.collect::<Vec<_>>())?.into_iter().map(|guest| guest.instance).collect())
 }
 
 fn inspect(domain: Domain) -> Result<Guest, virt::error::Error> {
@@ -67,6 +74,7 @@ fn inspect(domain: Domain) -> Result<Guest, virt::error::Error> {
         footprint: Some(definition.footprint.clone()),
         nova: definition.nova,
         policy: definition.policy.clone().map(Box::new),
+        owner: definition.owner.clone().map(Box::new),
         revision: BuildHasherDefault::<DefaultHasher>::new().hash_one(&definition),
     };
     Ok(Guest { domain, instance, definition, in_post_copy })

@@ -4,7 +4,7 @@ use drover_rpc::v1::MovePolicy;
 use jiff::SignedDuration;
 use roxmltree::Node;
 
-const NAMESPACE: &str = "https://c5c3.io/xmlns/drover/policy/1";
+pub const NAMESPACE: &str = "https://c5c3.io/xmlns/drover/policy/1";
 
 pub fn parse(metadata: Node) -> Option<MovePolicy> {
     let element = metadata.children().find(|child| child.tag_name().namespace() == Some(NAMESPACE))?;

@@ -1,15 +1,13 @@
 //! The destination's end of a move: a reservation, and then keeping or releasing it.
 
-use drover_rpc::room::Room;
 use drover_rpc::v1::{Blocker, File, InstanceState, Needs, Outcome, Reservation, ReserveRequest, ReserveResponse};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 use virt::connect::Connect;
-use virt::domain::Domain;
 
 use super::Moves;
 use crate::error::{Error, Result};
-use crate::libvirt::{c_safe, ffi, found, guest};
+use crate::libvirt::{ffi, guest};
 use crate::preflight::check::Checker;
 use crate::storage::staging;
 
@@ -57,19 +55,8 @@ impl Moves {
             return Err(Error::Invalid("the guest must be described with its files' contents".into()));
         }
 
-        // The observer may not have heard yet of a guest that was defined a moment ago.
-        let by_name = found(Domain::lookup_by_name(connection, c_safe(&instance.name)?))?;
-        let namesakes =
-            [instance.id.clone()].into_iter().chain(by_name.and_then(|domain| domain.get_uuid_string().ok()));
-        let namesakes = guest::read_all(connection, &namesakes.collect::<Vec<_>>())?;
-        let room = self.host.state.read(|state| {
-            let reserved = state.reservations.values().filter_map(|held| held.instance.as_ref());
-            let known = state.instances.values().filter(|known| known.id != instance.id && known.name != instance.name);
-            Room::new(
-                &state.host.clone().unwrap_or_default(),
-                reserved.chain(known).chain(namesakes.iter().map(|guest| &guest.instance)),
-            )
-        });
+        let namesakes = guest::namesakes(connection, &instance)?;
+        let room = self.host.state.read(|state| state.room_for(&instance, namesakes.iter()));
 
         let mut blockers = [needs.blockers.clone(), verdict.blockers].concat();
         blockers.extend(room.objection(&instance).into_iter().chain(room.disk_objection(&verdict.copies)));

@@ -11,13 +11,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use drover_rpc::v1::Outcome;
+use drover_rpc::v1::{Blocker, Instance, Outcome};
 use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::error::{Error, Result};
 use crate::journal::{Journal, validate_id};
 use crate::preflight::Preflight;
+use crate::state::Shared;
 
 const SETTLE_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// Far more moves than can settle while a call is in flight.
@@ -107,12 +108,35 @@ impl Moves {
             let mut departures =
                 state.departures.values().filter(|departure| !(departure.ended && departure.destination.is_empty()));
             departures.any(|departure| departure.instance_id == instance_id)
+                || state.claimed.contains_key(instance_id)
                 || state
                     .reservations
                     .values()
                     .filter_map(|held| held.instance.as_ref())
                     .any(|held| held.id == instance_id)
         });
-        if busy { Err(Error::Refused("the guest is in another move".into())) } else { Ok(()) }
+        if busy { Err(Error::Refused("the guest is in another move, or is being changed".into())) } else { Ok(()) }
+    }
+
+    /// Keeps moves off a guest. If it is about to take `room`, that is held too, unless it does not fit.
+    pub fn claim(&self, guest: &Instance, room: Option<&[Instance]>) -> Result<Result<Claim, Blocker>> {
+        let (settled, state) = (self.ledger.lock(), &self.host.state);
+        self.require_free(&settled, "", &guest.id)?;
+        let objection = room.and_then(|fresh| state.read(|state| state.room_for(guest, fresh.iter()).objection(guest)));
+        Ok(objection.map_or(Ok(()), Err).map(|()| {
+            state.update(|state| _ = state.claimed.insert(guest.id.clone(), guest.clone()));
+            Claim { state: state.clone(), id: guest.id.clone() }
+        }))
+    }
+}
+
+pub struct Claim {
+    state: Shared,
+    id: String,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.state.update(|state| _ = state.claimed.remove(&self.id));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::Ipv6Addr;
 
+use drover_rpc::host_of;
 use drover_rpc::v1::{File, FileRole, Instance, MigrationOptions, Reservation, StartMigrationRequest, Tuning};
 use virt::connect::Connect;
 use virt::domain::{Domain, MigrateParameters};
@@ -164,14 +165,6 @@ fn authority(text: &str) -> Result<String> {
     } else {
         Err(Error::Invalid(format!("{text:?} is not a host name or address")))
     }
-}
-
-fn host_of(authority: &str) -> &str {
-    match authority.strip_prefix('[') {
-        Some(bracketed) => bracketed.split(']').next(),
-        None => authority.split(':').next(),
-    }
-    .unwrap_or(authority)
 }
 
 #[cfg(test)]

@@ -69,21 +69,41 @@ impl Os {
             .map_err(|error| Error::Invalid(error.to_string()))?;
         let install = move || {
             let _alone = WRITING.lock();
-            install(&root, &identity, qemu_gid, replace_foreign)?;
-            admin::reload_tls()
+            install(&root, &identity, qemu_gid, replace_foreign, admin::reload_tls)
         };
         libvirt.blocking(install).await.map(|()| expires)
     }
 }
 
-fn install(root: &Path, identity: &Identity, qemu_gid: u32, replace_foreign: bool) -> Result<()> {
+fn install(
+    root: &Path,
+    identity: &Identity,
+    qemu_gid: u32,
+    replace_foreign: bool,
+    reload: fn() -> Result<()>,
+) -> Result<()> {
     let mut links = READERS.iter().flat_map(|reader| reader.files(identity)).map(|(link, _)| link);
     if !replace_foreign && let Some((path, _)) = links.find(|link| is_foreign(root, *link)) {
         return Err(Error::Refused(format!(
             "/etc/pki/{path} was not installed by Drover; set spec.replaceCertificate"
         )));
     }
-    READERS.iter().try_for_each(|reader| reader.install(root, identity, qemu_gid).at(root.join(reader.store)))
+    let digest =
+        hex::encode(&Sha256::new_with_prefix(&identity.ca).chain_update(&identity.certificate).finalize()[..8]);
+    let (mut before, currents) = (Vec::new(), READERS.map(|reader| root.join(reader.store).join("current")));
+    for (reader, current) in READERS.iter().zip(&currents) {
+        before.push(reader.stage(root, &digest, identity, qemu_gid).and_then(|()| current.read_link()).at(current)?);
+    }
+    currents.iter().try_for_each(|current| point(current, digest.as_ref()).at(current))?;
+    // libvirt has the last word. A host that had no certificate keeps this one, since its daemon may be waiting for it.
+    if let Err(error) = reload() {
+        let earlier = currents.iter().zip(&before).filter(|(current, before)| folder_of(current).join(before).exists());
+        earlier.into_iter().try_for_each(|(current, before)| point(current, before).at(current))?;
+        return Err(error);
+    }
+    let entries = currents.iter().flat_map(|current| fs::read_dir(folder_of(current))).flatten().flatten();
+    let mut unused = entries.filter(|entry| ![ORIGINALS, "current", &digest].iter().any(|it| entry.file_name() == *it));
+    unused.try_for_each(|old| fs::remove_dir_all(old.path()).at(old.path()))
 }
 
 fn name(link: Link) -> &'static str {
@@ -131,29 +151,19 @@ impl Reader {
         fs::set_permissions(path, Permissions::from_mode(mode))
     }
 
-    fn install(&self, root: &Path, identity: &Identity, qemu_gid: u32) -> io::Result<()> {
+    fn stage(&self, root: &Path, digest: &str, identity: &Identity, qemu_gid: u32) -> io::Result<()> {
         let (store, current) = (root.join(self.store), root.join(self.store).join("current"));
-        let digest =
-            hex::encode(&Sha256::new_with_prefix(&identity.ca).chain_update(&identity.certificate).finalize()[..8]);
         for (link, contents) in self.files(identity) {
-            self.write(&store.join(&digest), link, contents.as_bytes(), qemu_gid)?;
+            self.write(&store.join(digest), link, contents.as_bytes(), qemu_gid)?;
             if is_foreign(root, link) && root.join(link.0).exists() {
                 self.write(&store.join(ORIGINALS), link, &fs::read(root.join(link.0))?, qemu_gid)?;
             }
         }
         // The links first lead to what was there before, so that no reader ever sees a mixture.
-        if !current.exists() {
+        if !current.is_symlink() {
             point(&current, ORIGINALS.as_ref())?;
         }
-        self.files(identity).try_for_each(|(link, _)| point(&root.join(link.0), &target(link)))?;
-        point(&current, digest.as_ref())?;
-
-        let is_in_use =
-            |entry: &fs::DirEntry| [ORIGINALS, "current", &digest].iter().any(|it| entry.file_name() == *it);
-        fs::read_dir(&store)?
-            .flatten()
-            .filter(|entry| !is_in_use(entry))
-            .try_for_each(|old| fs::remove_dir_all(old.path()))
+        self.files(identity).try_for_each(|(link, _)| point(&root.join(link.0), &target(link)))
     }
 }
 
@@ -171,15 +181,16 @@ mod tests {
         let read = |path: &str| fs::read_to_string(root.join(path)).unwrap();
         fs::create_dir(root.join("qemu")).unwrap();
         fs::write(root.join("qemu/server-key.pem"), "theirs").unwrap();
-        assert!(install(root, &pair(1), gid, false).is_err() && !root.join("libvirt").exists());
+        assert!(install(root, &pair(1), gid, false, || Ok(())).is_err() && !root.join("libvirt").exists());
 
-        install(root, &pair(1), gid, true).unwrap();
-        install(root, &pair(2), gid, false).unwrap();
+        install(root, &pair(1), gid, true, || Ok(())).unwrap();
+        install(root, &pair(2), gid, false, || Ok(())).unwrap();
+        assert!(install(root, &pair(3), gid, false, || Err(Error::Unavailable("libvirt refuses it"))).is_err());
         assert_eq!(read("qemu/.drover/original/server-key.pem"), "theirs");
         assert_eq!(["CA/cacert.pem", "qemu/client-cert.pem"].map(read), ["ca", "certificate2"]);
         for (key, mode) in [("libvirt/private/serverkey.pem", 0o600), ("qemu/server-key.pem", 0o640)] {
             assert_eq!((read(key), root.join(key).metadata().unwrap().mode() & 0o777), ("key2".into(), mode));
         }
-        assert_eq!(fs::read_dir(root.join("libvirt/.drover")).unwrap().count(), 2, "the old key is gone");
+        assert_eq!(fs::read_dir(root.join("libvirt/.drover")).unwrap().count(), 3, "the first key is gone");
     }
 }

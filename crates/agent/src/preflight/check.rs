@@ -84,6 +84,8 @@ impl<'a> Checker<'a> {
 
         let is_about_disks = |blocker: &Blocker| DISK_REASONS.contains(&&*blocker.reason);
         verdict.shares_disks = !needs.blockers.iter().chain(&verdict.blockers).any(is_about_disks);
+        // A TPM's state is on its host, and may hold the key to the disks.
+        verdict.shares_disks &= !needs.dependencies.iter().any(|need| need.kind() == DependencyKind::Tpm);
         for file in &needs.files {
             let placement =
                 self.file(file).unwrap_or_else(|error| Placement::Blocked(unverified("SharingUnproved", &error)));
@@ -142,7 +144,7 @@ impl<'a> Checker<'a> {
         Ok(missing("CPU", &platform.host_cpus, &cpus).or_else(|| missing("NUMA node", &platform.host_nodes, &nodes)))
     }
 
-    fn dependency(&self, dependency: &Dependency, platform: &Platform) -> Result<Option<Blocker>> {
+    pub fn dependency(&self, dependency: &Dependency, platform: &Platform) -> Result<Option<Blocker>> {
         let (connection, name) = (self.connection, c_safe(&dependency.name)?);
         let (arch, machine) = (c_safe(&platform.arch)?, c_safe(&platform.machine)?);
         let offered = || connection.get_domain_capabilities(None, Some(arch), Some(machine), None, 0);

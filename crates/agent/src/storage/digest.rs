@@ -24,14 +24,17 @@ impl Storage {
     pub fn sha256(&self, path: &Path) -> Result<String> {
         let slot = self.digests.0.lock().entry(path.into()).or_default().clone();
         let mut known = slot.lock();
-        let mut file = File::open(path).at(path)?;
-        let metadata = file.metadata().at(path)?;
+        let metadata = path.metadata().at(path)?;
         let version = (metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
         if let Some((_, digest)) = known.as_ref().filter(|(known, _)| *known == version) {
             return Ok(digest.clone());
         }
-        let mut hasher = Sha256::new();
-        io::copy(&mut file, &mut hasher).at(path)?;
-        Ok(known.insert((version, hex::encode(hasher.finalize()))).1.clone())
+        Ok(known.insert((version, sha256(path)?)).1.clone())
     }
+}
+
+pub fn sha256(path: &Path) -> Result<String> {
+    let mut hasher = Sha256::new();
+    File::open(path).and_then(|mut file| io::copy(&mut file, &mut hasher)).at(path)?;
+    Ok(hex::encode(hasher.finalize()))
 }

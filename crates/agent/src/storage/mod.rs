@@ -1,9 +1,9 @@
 //! Guests' files on this host. Nothing outside the storage roots is read or written, and nothing is overwritten.
 
-mod digest;
+pub mod digest;
 pub mod proof;
 pub mod qcow2;
-mod set_aside;
+pub mod set_aside;
 pub mod staging;
 
 use std::collections::HashSet;
@@ -65,7 +65,7 @@ fn work_path(path: &Path, purpose: &str, id: &str) -> PathBuf {
 }
 
 /// Removes a file from a work folder, and the folders that this leaves empty.
-fn remove_work_file(path: &Path) -> Result<()> {
+pub fn remove_work_file(path: &Path) -> Result<()> {
     crate::error::unless_missing(std::fs::remove_file(path)).at(path)?;
     _ = path.ancestors().skip(1).take(2).try_for_each(std::fs::remove_dir);
     Ok(())

@@ -9,15 +9,28 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::{Storage, folder_of, remove_work_file, work_path};
+use super::{Storage, WORK_FOLDER, folder_of, remove_work_file, work_path};
 use crate::error::{At, Result, unless_missing};
 
-const PURGE_INTERVAL: Duration = Duration::from_mins(1);
+pub const PURGE_INTERVAL: Duration = Duration::from_mins(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
     since: Timestamp,
     files: Vec<PathBuf>,
+}
+
+/// Each file that is set aside from `folder`, by any host, with the ID under which that was done.
+pub fn list(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let batches = fs::read_dir(folder.join(WORK_FOLDER)).into_iter().flatten().flatten();
+    batches.flat_map(|batch| {
+        let id = batch.file_name().to_string_lossy().strip_prefix("set-aside-").map(str::to_owned);
+        fs::read_dir(batch.path())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(move |file| Some((id.clone()?, file.path())))
+    })
 }
 
 impl Storage {
@@ -54,7 +67,7 @@ impl Storage {
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || this.purge(grace, Timestamp::now())).await {
                 warn!(%error, "cannot purge what was set aside");
             }
-            tokio::time::sleep(PURGE_INTERVAL).await;
+            tokio::time::sleep(grace.unsigned_abs().clamp(Duration::from_secs(1), PURGE_INTERVAL)).await;
         }
     }
 }

@@ -51,14 +51,31 @@ impl Storage {
 }
 
 /// libvirt runs qemu-img on the host for a volume in a pool, so the work folder is a pool for a moment.
-fn create_qcow2(connection: &Connect, id: &str, path: &Path, file: &File) -> Result<()> {
-    let text = |path: &Path| escape(path.to_string_lossy()).into_owned();
-    let name = format!("drover-{id}");
+fn in_pool(connection: &Connect, id: &str, path: &Path, work: impl FnOnce(&StoragePool) -> Result<()>) -> Result<()> {
+    let (name, folder) = (format!("drover-{id}"), escape(folder_of(path).to_string_lossy()));
     if let Some(leftover) = found(StoragePool::lookup_by_name(connection, &name))? {
         leftover.destroy()?;
     }
-    let pool =
-        format!("<pool type='dir'><name>{name}</name><target><path>{}</path></target></pool>", text(folder_of(path)));
+    let pool = format!("<pool type='dir'><name>{name}</name><target><path>{folder}</path></target></pool>");
+    let pool = StoragePool::create_xml(connection, c_safe(&pool)?, 0)?;
+    let outcome = work(&pool);
+    pool.destroy()?;
+    outcome
+}
+
+/// For the disk of a stopped guest.
+pub fn grow(connection: &Connect, id: &str, path: &Path, bytes: u64) -> Result<()> {
+    let staged = staged_path(path, id);
+    remove_work_file(&staged)?;
+    fs::create_dir_all(folder_of(&staged)).and_then(|()| fs::hard_link(path, &staged)).at(&staged)?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let grown = in_pool(connection, id, &staged, |pool| {
+        Ok(StorageVol::lookup_by_name(pool, &name)?.resize(bytes, 0).map(drop)?)
+    });
+    remove_work_file(&staged).and(grown)
+}
+
+fn create_qcow2(connection: &Connect, id: &str, path: &Path, file: &File) -> Result<()> {
     let backing = match &*file.backing_path {
         "" => String::new(),
         backing => {
@@ -69,14 +86,10 @@ fn create_qcow2(connection: &Connect, id: &str, path: &Path, file: &File) -> Res
     let volume = format!(
         "<volume><name>{}</name><capacity>{}</capacity><allocation>0</allocation>\
          <target><format type='qcow2'/><compat>1.1</compat></target>{backing}</volume>",
-        text(Path::new(path.file_name().unwrap_or_default())),
+        escape(path.file_name().unwrap_or_default().to_string_lossy()),
         file.capacity_bytes,
     );
-    let volume = c_safe(&volume)?;
-    let pool = StoragePool::create_xml(connection, c_safe(&pool)?, 0)?;
-    let created = StorageVol::create_xml(&pool, volume, 0);
-    pool.destroy()?;
-    Ok(created.map(drop)?)
+    in_pool(connection, id, path, |pool| Ok(StorageVol::create_xml(pool, c_safe(&volume)?, 0).map(drop)?))
 }
 
 /// Whether the move `id` created the file at `path`.

@@ -125,7 +125,7 @@ pub struct HypervisorSpec {
     #[schemars(length(max = 256), inner(length(min = 1, max = 255)))]
     pub aggregates: Vec<String>,
     /// The IDs of the only projects that Nova may place servers for here. Empty admits all. It needs Nova's scheduler
-    /// filter `AggregateMultiTenancyIsolation`.
+    /// filter `AggregateMultiTenancyIsolation`. A Machine's project is its namespace.
     #[serde(default)]
     #[schemars(length(max = 256), inner(regex(pattern = r"^[A-Za-z0-9_-]{1,64}$")))]
     pub allowed_projects: Vec<String>,
@@ -166,6 +166,10 @@ impl Hypervisor {
     /// Whether it is closed because it was fenced, or is to be.
     pub fn is_in_ha_maintenance(&self) -> bool {
         self.spec.maintenance == Some(Maintenance::Ha) || self.fence().is_some()
+    }
+
+    pub fn agent_address(&self) -> Option<&str> {
+        self.spec.agent_address.as_deref().or_else(|| self.status.as_ref()?.agent_address.as_deref())
     }
 
     pub fn fence(&self) -> Option<&Fence> {
@@ -286,6 +290,9 @@ pub struct HypervisorStatus {
     /// The confirmed fence, until it is cleared.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fence: Option<Fence>,
+    /// The host was heard while its Node was tainted out of service. That taint proves nothing until it is set anew.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale_taint: bool,
     /// The guests whose disks were proved to be on other hosts too, while this one could still be asked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_disks: Vec<SharedDisks>,
@@ -358,4 +365,7 @@ pub struct Instance {
     pub name: String,
     /// Whether it is running or paused.
     pub active: bool,
+    /// The Machine that it belongs to, as `namespace/name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
 }

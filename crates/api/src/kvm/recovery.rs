@@ -66,6 +66,12 @@ pub struct Casualty {
     /// How often Nova was asked to evacuate it.
     #[serde(default)]
     pub attempts: u32,
+    /// When that last was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_attempt: Option<Time>,
+    /// It was stopped, and must not be started.
+    #[serde(default)]
+    pub stopped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -148,11 +148,18 @@ impl Preflight {
             migration.is_active() && !guests.iter().any(|guest| Some(&*guest.instance.id) == migration.instance())
         };
         let rooms = context.rooms(&views, &context.migrations.filter(is_other));
-        let mut sites: Vec<_> = answers
-            .into_iter()
-            .zip(rooms)
-            .map(|((name, answer), room)| Site { name, room, answer, awaits_reboot: context.awaits_reboot(name) })
-            .collect();
+        let hosts: Vec<_> = answers.iter().map(|(name, _)| context.hypervisors.get(name)).collect();
+        let sites = answers.into_iter().zip(rooms).zip(&hosts).filter_map(|(((name, answer), room), host)| {
+            let host = host.as_ref()?;
+            Some(Site {
+                name,
+                room,
+                answer,
+                awaits_reboot: host.awaits_reboot(),
+                projects: &host.spec.allowed_projects,
+            })
+        });
+        let mut sites: Vec<_> = sites.collect();
 
         let hopeful: Vec<_> =
             guests.iter().filter(|guest| self.own_blocker(guest.instance).is_none()).cloned().collect();

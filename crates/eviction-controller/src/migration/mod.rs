@@ -27,7 +27,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use self::conclude::{Conclusion, Move};
-use crate::context::{Context, agent_address};
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::pacer::Airspace;
 
@@ -166,7 +166,7 @@ impl Migrations<'_> {
         let hypervisor = self.0.hypervisors.get(host)?;
         let given =
             hypervisor.spec.migration_address.clone().or_else(|| hypervisor.status.as_ref()?.migration_address.clone());
-        given.or_else(|| Some(agent_address(&hypervisor)?.rsplit_once(':')?.0.into()))
+        given.or_else(|| Some(drover_rpc::host_of(hypervisor.agent_address()?).into()))
     }
 
     async fn follow(&self, this: &Move, cancellation: Option<&str>, status: &mut MigrationStatus) -> Result<Next> {

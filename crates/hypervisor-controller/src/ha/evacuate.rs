@@ -1,24 +1,30 @@
 //! Has Nova rebuild a fenced host's servers elsewhere, if their data is not on that host.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use drover_api::condition::Finding;
 use drover_api::kvm::hypervisor::READY;
 use drover_api::kvm::recovery::{Casualty, Fate, Fence, GUESTS_RECOVERED, SharedDisks};
 use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_api::naming::some_of;
+use drover_fleet::HostView;
 use drover_openstack::Result;
 use drover_openstack::nova::{Nova, Server, Stage};
 use futures::future::join_all;
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
 
 use crate::Context;
 
 /// In a server's metadata: `always` accepts the loss of its local disks, and `never` leaves it down.
 const CONSENT: &str = "drover:evacuate";
 const MAX_ATTEMPTS: u32 = 10;
-/// Attempt n waits for n² times this after the fence, so the last comes after about seven minutes.
+/// Retry n waits for n² times this, so the last comes after some twenty minutes.
 const RETRY_SECONDS: i64 = 5;
+/// A rebuild whose destination dies is never closed.
+const REBUILD_SECONDS: i64 = 900;
 const MOVES_CHECKED: usize = 1000;
 
 #[derive(Debug, PartialEq)]
@@ -31,17 +37,17 @@ enum Plan<'a> {
 
 fn plan<'a>(server: &Server, shared: &'a [SharedDisks]) -> Plan<'a> {
     let consent = server.metadata.get(CONSENT).map(|word| word.trim().to_ascii_lowercase());
+    // An owner who finds the server dead will try these, and they never end.
+    let task = server.task.as_ref().filter(|task| !task.starts_with("reboot") && !task.starts_with("powering-"));
     match (consent.as_deref(), shared.iter().find(|group| group.instances.contains(&server.id))) {
         (Some(word), _) if word != "always" => {
             Plan::Leave(format!("Its property {CONSENT} is {word:?}, not \"always\""))
         }
         // It may be halfway to another host, and running there.
-        _ if server.task.is_some() || !["ACTIVE", "SHUTOFF", "ERROR"].contains(&&*server.status) => {
-            Plan::Leave(format!(
-                "Nova cannot evacuate a server that is {}. If it runs nowhere: openstack server set --state error",
-                server.task.as_ref().unwrap_or(&server.status)
-            ))
-        }
+        _ if task.is_some() || !["active", "stopped", "error"].contains(&&*server.state) => Plan::Leave(format!(
+            "It is {}. If it runs nowhere: openstack server set --state error",
+            task.unwrap_or(&server.state)
+        )),
         _ if server.has_only_volumes() => Plan::Anywhere,
         (_, Some(group)) => Plan::Among(&group.hosts),
         (Some(_), None) => Plan::Anywhere,
@@ -67,6 +73,17 @@ pub async fn run(
     {
         let (nova, shared) = (cloud.login.nova().await?, &status.shared_disks);
         Evacuation { context, nova, host, service, shared, is_off }.advance(fence).await?;
+    }
+
+    // The machine controller restarts its own.
+    let views = context.fleet.views();
+    for guest in fence.guests.iter_mut().filter(|guest| guest.state == Fate::Left) {
+        let has_it = |view: &&Arc<HostView>| {
+            view.name != hypervisor.name_any() && view.instance(&guest.id).is_some_and(|it| it.owner.is_some())
+        };
+        if let Some(view) = views.iter().find(has_it) {
+            (guest.state, guest.message) = (Fate::Restarted, format!("It is on {}", view.name));
+        }
     }
 
     let names = |fate| fence.guests.iter().filter(|it| it.state == fate).map(|it| it.name.clone()).collect::<Vec<_>>();
@@ -111,12 +128,18 @@ impl Evacuation<'_> {
         };
 
         let mut guests: BTreeMap<_, _> = fence.guests.iter().map(|guest| (guest.id.clone(), guest.clone())).collect();
-        let seconds = fence.time.0.duration_until(Timestamp::now()).as_secs();
+        let fenced = fence.time.0;
         let here = servers.iter().enumerate().map(|(index, server)| {
             let known = guests.remove(&server.id).unwrap_or_default();
-            let guest = Casualty { id: server.id.clone(), name: server.name.clone(), ..known };
+            let stopped = if server.state == "error" { known.stopped } else { server.state == "stopped" };
+            let guest = Casualty { id: server.id.clone(), name: server.name.clone(), stopped, ..known };
+            let seconds =
+                guest.last_attempt.as_ref().map_or(fenced, |time| time.0).duration_until(Timestamp::now()).as_secs();
             async move {
-                if is_under_way(server) {
+                if is_under_way(server) && seconds > REBUILD_SECONDS {
+                    let message = "Its rebuild has not ended; see: openstack server migration list".into();
+                    Casualty { state: Fate::Left, message, ..guest }
+                } else if is_under_way(server) {
                     Casualty { state: Fate::Restarting, message: "Nova is rebuilding it".into(), ..guest }
                 } else {
                     self.begin(server, guest, index, seconds).await
@@ -136,6 +159,9 @@ impl Evacuation<'_> {
         let left = |message| Casualty { state: Fate::Left, message, ..guest.clone() };
         let to = match plan(server, self.shared) {
             Plan::Leave(why) => return left(why),
+            _ if guest.stopped && server.state == "error" => {
+                return left(format!("It was stopped, and another try would start it: {}", server.fault()));
+            }
             _ if !self.is_off => return left("Its host is no longer known to be off".into()),
             _ if guest.attempts >= MAX_ATTEMPTS => {
                 return left(format!("Nova failed {MAX_ATTEMPTS} times: {}", server.fault()));
@@ -159,7 +185,13 @@ impl Evacuation<'_> {
         };
         let asked = self.nova.evacuate(&server.id, to.as_deref()).await;
         let message = asked.map_or_else(|error| format!("Will retry: {error}"), |()| "Nova is rebuilding it".into());
-        Casualty { state: Fate::Restarting, message, attempts: guest.attempts + 1, ..guest }
+        Casualty {
+            state: Fate::Restarting,
+            message,
+            attempts: guest.attempts + 1,
+            last_attempt: Some(Time(Timestamp::now())),
+            ..guest
+        }
     }
 
     /// What became of a guest that Nova does not list on the host. Someone else may have evacuated it.
@@ -186,17 +218,17 @@ mod tests {
     fn data_is_lost_only_with_consent() {
         let shared = [SharedDisks { instances: vec!["shared".into()], hosts: vec!["hv2".into()] }];
         let plan = |mut server: Value| {
-            server["status"] = server["status"].as_str().unwrap_or("ACTIVE").into();
+            server["OS-EXT-STS:vm_state"] = server["state"].as_str().unwrap_or("active").into();
             plan(&serde_json::from_value(server).unwrap(), &shared)
         };
-        assert_eq!(plan(json!({"image": ""})), Plan::Anywhere);
+        assert_eq!(plan(json!({"image": "", "OS-EXT-STS:task_state": "rebooting_hard"})), Plan::Anywhere);
         assert_eq!(plan(json!({"metadata": {CONSENT: "Always"}})), Plan::Anywhere);
         assert_eq!(plan(json!({"id": "shared", "metadata": {CONSENT: "always"}})), Plan::Among(&shared[0].hosts));
         for left in [
             json!({"image": {"id": "a"}}),
             json!({"image": "", "flavor": {"ephemeral": 1}}),
             json!({"image": "", "metadata": {CONSENT: "never"}}),
-            json!({"image": "", "status": "PAUSED"}),
+            json!({"image": "", "state": "paused"}),
             json!({"image": "", "OS-EXT-STS:task_state": "migrating"}),
         ] {
             assert!(matches!(plan(left.clone()), Plan::Leave(_)), "{left}");

@@ -48,7 +48,8 @@ struct Guard<'a> {
     context: &'a Context,
     silences: Silences<'a>,
     probes: Memo<(), String>,
-    proofs: Memo<Vec<SharedDisks>, String>,
+    /// A failure may hold the answers of some peers.
+    proofs: Memo<Vec<SharedDisks>, Option<Vec<SharedDisks>>>,
 }
 
 impl Reconciler for Guard<'_> {
@@ -69,7 +70,11 @@ impl Reconciler for Guard<'_> {
         let view = self.context.fleet.view(&hypervisor.name_any());
         let Some(view) = view.filter(|view| view.contact != Contact::Pending) else { return Ok(Next::OnChange) };
         let is_live = view.contact == Contact::Live;
-        let verdict = self.silences.judge(hypervisor, is_live, self.is_tainted(hypervisor)).await?;
+        let is_tainted = self.is_tainted(hypervisor);
+        let verdict = self.silences.judge(hypervisor, is_live, is_tainted && !status.stale_taint).await?;
+        let has_returned = is_live && hypervisor.fence().is_some_and(|fence| fence.boot_id != view.system.boot_id);
+        let is_belied = self.silences.belies_taint(&view.name, is_tainted, matches!(verdict, Verdict::Alive));
+        status.stale_taint = is_tainted && (status.stale_taint || has_returned || is_belied);
         match hypervisor.fence() {
             Some(fence) if is_live => self.await_clearance(hypervisor, fence, &view, status).await,
             Some(fence) if status.boot_id.as_ref().is_none_or(|boot| *boot == fence.boot_id) => {
@@ -94,12 +99,15 @@ impl Guard<'_> {
         verdict: Verdict,
         status: &mut HypervisorStatus,
     ) -> Result<Next> {
-        let (spec, is_asked) = (&hypervisor.spec, hypervisor.spec.maintenance == Some(Maintenance::Ha));
+        // One request is one fence. A host that has returned may be running guests again.
+        let (spec, is_asked) =
+            (&hypervisor.spec, hypervisor.spec.maintenance == Some(Maintenance::Ha) && status.fence.is_none());
         let finding = match verdict {
             _ if !is_asked && !spec.high_availability => None,
             Verdict::DeclaredOff => Some(confirm(FenceMethod::Taint, status)),
-            Verdict::Suspect => Some(self.fence(hypervisor, status).await),
             _ if is_asked => Some(self.fence(hypervisor, status).await),
+            Verdict::Suspect if self.revives(hypervisor).await? => None,
+            Verdict::Suspect => Some(self.fence(hypervisor, status).await),
             Verdict::OneOfMany(why) => Some(Finding::no("MassOutage", why)),
             Verdict::Silent(left) => return Ok(Next::After(left.min(POLL_INTERVAL))),
             Verdict::Alive | Verdict::Excused => None,
@@ -111,7 +119,7 @@ impl Guard<'_> {
         if status.fence.is_none() {
             status.conditions.remove(FENCED);
         }
-        if view.contact != Contact::Live {
+        if view.contact != Contact::Live || (self.is_tainted(hypervisor) && !status.stale_taint) {
             return Ok(Next::After(POLL_INTERVAL));
         }
         match tokio::join!(self.probe(hypervisor), self.prove_sharing(hypervisor, view, status)).0 {
@@ -137,9 +145,21 @@ impl Guard<'_> {
         })
     }
 
+    /// A BMC that answers again may mean that a switch is back, and the host about to be heard too.
+    async fn revives(&self, hypervisor: &Hypervisor) -> Result<bool> {
+        let is_retry = hypervisor.condition(FENCED).is_some_and(|fenced| fenced.reason == FENCE_FAILED);
+        if !is_retry || async { Redfish::of(self.context, hypervisor)?.is_off().await }.await != Ok(false) {
+            return Ok(false);
+        }
+        tokio::time::sleep(NODE_HEARTBEAT).await;
+        let is_live = self.context.fleet.agent(&hypervisor.name_any()).is_ok();
+        Ok(matches!(self.silences.judge(hypervisor, is_live, false).await?, Verdict::Alive))
+    }
+
     async fn fence(&self, hypervisor: &Hypervisor, status: &mut HypervisorStatus) -> Finding {
+        let anew = if status.stale_taint { " anew" } else { "" };
         let by_hand = format!(
-            "Nothing is restarted. Once the host is surely off, taint its Node {OUT_OF_SERVICE_TAINT}:NoExecute"
+            "Nothing is restarted. Once the host is surely off, taint its Node{anew} with {OUT_OF_SERVICE_TAINT}:NoExecute"
         );
         if hypervisor.spec.bmc.is_none() {
             return Finding::no("NoWayToFence", format!("There is no spec.bmc. {by_hand}"));
@@ -233,7 +253,10 @@ fn confirm(method: FenceMethod, status: &mut HypervisorStatus) -> Finding {
     let left = |guest: &drover_api::kvm::hypervisor::Instance| Casualty {
         id: guest.id.clone(),
         name: guest.name.clone(),
-        message: "Only its host has its definition, so Drover cannot rebuild it".into(),
+        message: guest.machine.as_ref().map_or_else(
+            || "Only its host has its definition, so Drover cannot rebuild it".into(),
+            |machine| format!("See the Machine {machine}"),
+        ),
         ..Casualty::default()
     };
     let (now, guests) = (Timestamp::now(), status.instances.iter().map(left).collect());

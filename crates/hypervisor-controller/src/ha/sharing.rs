@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use drover_api::kvm::hypervisor::READY;
+use drover_api::kvm::hypervisor::OFFBOARDED;
 use drover_api::kvm::recovery::SharedDisks;
 use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_fleet::{HostView, survey};
@@ -16,7 +16,7 @@ const PEERS_ASKED: usize = 16;
 
 /// Whether someone else than its host has its definition.
 pub fn can_be_restarted(guest: &Instance) -> bool {
-    guest.nova
+    guest.nova || guest.owner.is_some()
 }
 
 impl Guard<'_> {
@@ -31,30 +31,36 @@ impl Guard<'_> {
         }
         let ask = async {
             let is_peer = |it: &Hypervisor| {
+                let is_alike = |it: &HypervisorStatus| {
+                    it.pool == status.pool && it.service_id.is_some() == status.service_id.is_some()
+                };
                 it.name_any() != view.name
-                    && it.condition(READY).is_some_and(|ready| ready.status == "True")
-                    && it.status.as_ref().is_some_and(|it| {
-                        it.pool == status.pool && it.service_id.is_some() == status.service_id.is_some()
-                    })
+                    && it.condition(OFFBOARDED).is_none()
+                    && it.status.as_ref().is_some_and(is_alike)
             };
             let mut names: Vec<_> = self.context.hypervisors.filter(is_peer).iter().map(|it| it.name_any()).collect();
             // Those that follow it by name, so that each host has other peers.
             names.sort_by_cached_key(|name| (*name < view.name, name.clone()));
-            let peers: Vec<_> =
-                names.iter().filter_map(|name| self.context.fleet.agent(name).ok()).take(PEERS_ASKED).collect();
-            let source =
-                self.context.fleet.agent(&view.name).ok().filter(|_| !peers.is_empty()).ok_or("nobody to ask")?;
-            let ids = guests.iter().map(|(id, _)| (*id).clone()).collect();
-            let mut groups = BTreeMap::<_, Vec<_>>::new();
-            for (id, hosts) in
-                BTreeMap::from_iter(survey::sharers(&source, ids, &peers).await.map_err(|it| it.to_string())?)
-            {
-                groups.entry(hosts).or_default().push(id);
+            names.truncate(PEERS_ASKED);
+            let peers: Vec<_> = names.iter().filter_map(|name| self.context.fleet.agent(name).ok()).collect();
+            let (source, ids) =
+                (self.context.fleet.agent(&view.name).map_err(|_| None)?, guests.iter().map(|it| it.0.clone()));
+            let answers = survey::shared_with(&source, ids.clone().collect(), &peers).await.map_err(|_| None)?;
+
+            // For a peer that is silent, what was proved before stands.
+            let shares = |host: &String, id: &String| match answers.get(host) {
+                Some(shared) => shared.contains(id),
+                None => status.shared_disks.iter().any(|it| it.hosts.contains(host) && it.instances.contains(id)),
+            };
+            let mut groups = BTreeMap::<Vec<_>, Vec<_>>::new();
+            for id in ids {
+                groups.entry(names.iter().filter(|host| shares(host, &id)).cloned().collect()).or_default().push(id);
             }
-            Ok(groups.into_iter().map(|(hosts, instances)| SharedDisks { instances, hosts }).collect())
+            groups.remove(&Vec::new());
+            let proved = groups.into_iter().map(|(hosts, instances)| SharedDisks { instances, hosts }).collect();
+            if answers.len() == names.len() { Ok(proved) } else { Err(Some(proved)) }
         };
-        // If the host is dying just now, what was proved before stands.
-        if let Ok(proved) = self.proofs.get(&view.name, &guests, ask).await {
+        if let Ok(proved) | Err(Some(proved)) = self.proofs.get(&view.name, &guests, ask).await {
             status.shared_disks = proved;
         }
     }

@@ -44,6 +44,8 @@ pub struct Silences<'a> {
     context: &'a Context,
     leases: Api<Lease>,
     hosts: Mutex<HashMap<String, Silence>>,
+    /// When each host was first heard with the taint on.
+    tainted: Mutex<HashMap<String, Instant>>,
     last_mass_outage: Mutex<Option<Instant>>,
 }
 
@@ -55,7 +57,7 @@ fn is_mass_outage(silent: usize, heard: usize, percent: u8) -> bool {
 impl<'a> Silences<'a> {
     pub fn new(context: &'a Context) -> Self {
         let leases = Api::namespaced(context.runtime.client.clone(), "kube-node-lease");
-        Self { context, leases, hosts: Mutex::default(), last_mass_outage: Mutex::default() }
+        Self { context, leases, hosts: Mutex::default(), tainted: Mutex::default(), last_mass_outage: Mutex::default() }
     }
 
     pub async fn judge(&self, hypervisor: &Hypervisor, is_live: bool, is_tainted: bool) -> kube::Result<Verdict> {
@@ -84,6 +86,15 @@ impl<'a> Silences<'a> {
             _ if quiet < settings.suspect_after => Verdict::Silent(settings.suspect_after.saturating_sub(quiet)),
             _ => self.mass_outage().map_or(Verdict::Suspect, Verdict::OneOfMany),
         })
+    }
+
+    /// Whether the host has been heard for too long since it was tainted for that to be only our own lag.
+    pub fn belies_taint(&self, host: &str, is_tainted: bool, is_alive: bool) -> bool {
+        let mut tainted = self.tainted.lock();
+        if !is_tainted {
+            tainted.remove(host);
+        }
+        is_tainted && is_alive && tainted.entry(host.into()).or_insert_with(Instant::now).elapsed() > NODE_HEARTBEAT * 2
     }
 
     fn is_excused(&self, hypervisor: &Hypervisor) -> bool {

@@ -12,6 +12,7 @@ mod turn;
 use std::time::Duration;
 
 use drover_api::condition::Finding;
+use drover_api::kvm::hypervisor::LIBVIRT_CONNECTION;
 use drover_api::kvm::update::{OPERATING_SYSTEM_UPDATE, step};
 use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_fleet::AgentError;
@@ -139,6 +140,9 @@ impl Updates<'_> {
     async fn is_down_in_nova(&self, hypervisor: &Hypervisor) -> bool {
         let Some((cloud, host)) = self.0.cloud.as_ref().zip(hypervisor.nova_host()) else { return false };
         let ask = async { cloud.login.nova().await?.compute_services(Some(host)).await };
-        ask.await.map_or(true, |services| services.iter().any(|service| service.state != "up"))
+        // Nova calls a service up for a minute after its last heartbeat, and a reboot can be over by then.
+        let back = hypervisor.condition(LIBVIRT_CONNECTION).map(|it| it.last_transition_time.0);
+        ask.await
+            .map_or(true, |services| services.iter().any(|service| service.is_down() || service.last_heard() <= back))
     }
 }

@@ -68,6 +68,18 @@ impl Seen<'_> {
         self.hypervisor.condition(LIBVIRT_CONNECTION).is_some_and(|it| it.status == "True")
     }
 
+    /// In the middle of its turn, for longer than a reboot may take.
+    fn is_lost(&self) -> bool {
+        let since = self.hypervisor.condition(LIBVIRT_CONNECTION).map(|it| it.last_transition_time.0);
+        !self.is_up()
+            && self.hypervisor.update_step().is_some_and(|it| step::UNDER_WAY.contains(&it))
+            && since.is_some_and(|since| since.duration_until(self.now).unsigned_abs() > self.settings.reboot_timeout)
+    }
+
+    fn has_rebooted(&self, turn: &Turn) -> bool {
+        self.hypervisor.status.as_ref().is_some_and(|status| status.boot_id != turn.boot_id)
+    }
+
     fn as_before(&self) -> Finding {
         let before = self.hypervisor.condition(OPERATING_SYSTEM_UPDATE);
         before.map_or(Finding::no(step::QUEUED, ""), |it| Finding::no(&it.reason, &it.message))
@@ -81,6 +93,20 @@ pub fn decide(seen: &Seen, progress: &mut UpdateStatus) -> (Finding, Option<Comm
     {
         return reboot(seen, turn, progress);
     }
+    let is_outdated = |turn: &mut Turn| {
+        (&turn.version, &turn.reboot_request, &turn.retry) != (&spec.version, &spec.reboot_request, &spec.update_retry)
+    };
+    // It came back too late, but it did reboot.
+    if let Some(turn) =
+        progress.turn.take_if(is_outdated).filter(|turn| turn.boot_id.is_some() && seen.has_rebooted(turn))
+    {
+        progress.rebooted_for = turn.reboot_request;
+        return (Finding::no(step::QUEUED, "Waiting for its turn"), None);
+    } else if progress.turn.is_some() && hypervisor.update_step() == Some(step::FAILED) {
+        return (seen.as_before(), None);
+    } else if progress.turn.is_some() && seen.is_lost() {
+        return (Finding::no(step::FAILED, format!("Gave up waiting for the agent and libvirt ({RESUME})")), None);
+    }
     let missing = hypervisor.missing_version();
     let to_install = missing.filter(|version| progress.installed.as_deref() != Some(version));
     if to_install.is_none() && !hypervisor.awaits_reboot() {
@@ -90,11 +116,7 @@ pub fn decide(seen: &Seen, progress: &mut UpdateStatus) -> (Finding, Option<Comm
         return (missing.map_or(Finding::yes(step::COMPLETED, "Nothing is left to do"), staged), None);
     }
 
-    progress.turn.take_if(|turn| {
-        (&turn.version, &turn.reboot_request, &turn.retry) != (&spec.version, &spec.reboot_request, &spec.update_retry)
-    });
     let finding = match (hypervisor.update_step(), &mut progress.turn) {
-        (Some(step::FAILED), Some(_)) => seen.as_before(),
         (Some(step::BLOCKED), Some(turn)) if !seen.is_due(turn) => seen.as_before(),
         (Some(step::CHECKING), Some(turn)) => match seen.check.filter(|check| check.state() == Some(reason::DRY_RUN)) {
             None => under_way(step::CHECKING, "Asking whether every guest can move"),
@@ -129,6 +151,8 @@ fn wait_in_line(seen: &Seen, progress: &mut UpdateStatus) -> Finding {
     progress.turn = None;
     if spec.update_paused {
         return Finding::no(step::PAUSED, "spec.updatePaused is set");
+    } else if hypervisor.is_in_ha_maintenance() {
+        return Finding::no(step::UNREACHABLE, "The host is skipped while it is fenced");
     } else if !seen.is_up() {
         return Finding::no(step::UNREACHABLE, "The host is skipped until its agent and libvirt answer");
     }
@@ -219,10 +243,9 @@ fn begin_reboot(seen: &Seen, turn: &mut Turn) -> Finding {
 
 fn reboot(seen: &Seen, turn: Turn, progress: &mut UpdateStatus) -> (Finding, Option<Command>) {
     let status = seen.hypervisor.status.as_ref();
-    let is_new_boot = status.is_some_and(|status| status.boot_id != turn.boot_id);
     let running = status.and_then(|status| status.operating_system.as_ref()).map_or("", |os| &os.version);
     let awaited = match turn.version.as_ref().filter(|wanted| !wanted.is_empty() && *wanted != running) {
-        _ if !is_new_boot => "the host to reboot",
+        _ if !seen.has_rebooted(&turn) => "the host to reboot",
         _ if !seen.is_up() => "libvirt to start",
         Some(wanted) => {
             progress.installed = None;

@@ -19,6 +19,8 @@ pub struct ComputeService {
     pub state: String,
     pub disabled_reason: Option<String>,
     pub forced_down: bool,
+    /// In UTC, though it does not say so.
+    pub updated_at: Option<String>,
 }
 
 impl ComputeService {
@@ -31,6 +33,10 @@ impl ComputeService {
 
     pub fn is_enabled(&self) -> bool {
         self.status == "enabled"
+    }
+
+    pub fn last_heard(&self) -> Option<jiff::Timestamp> {
+        format!("{}Z", self.updated_at.as_ref()?).parse().ok()
     }
 
     pub fn is_down(&self) -> bool {

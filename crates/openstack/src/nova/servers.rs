@@ -23,6 +23,9 @@ pub struct Server {
     /// Set while Nova is doing something to it.
     #[serde(rename = "OS-EXT-STS:task_state")]
     pub task: Option<String>,
+    /// `status` without regard to the task.
+    #[serde(rename = "OS-EXT-STS:vm_state")]
+    pub state: String,
     /// Nova gives these for one server, and not in a list.
     pub server_groups: Vec<String>,
     pub metadata: BTreeMap<String, String>,

@@ -53,7 +53,7 @@ pub async fn run() -> Vec<Row> {
 /// The seconds to create and to delete.
 async fn bare(prefix: &str, sets: usize) -> [f64; 2] {
     let [file, ca] = ["clouds.yaml", "ca.crt"].map(|name| sh!("cat $DROVER_LAB/keystone/{name}").into_bytes());
-    let policy = Policy { objection: Arc::new(|_| None), observer: Arc::new(|_, _, _| {}) };
+    let policy = Policy { egress: drover_egress::Egress::ANYWHERE, observer: Arc::new(|_, _, _| {}) };
     let session = Session::new(Cloud::parse(&file, "openstack", Some(ca)).unwrap(), policy).unwrap();
     let (keystone, role) =
         (session.identity(), Keystone::admin().named("roles", "reader")["id"].as_str().unwrap().to_owned());

@@ -9,6 +9,7 @@ mod fleet;
 mod ha;
 mod host;
 mod keystone;
+mod machines;
 mod measure;
 mod nova;
 mod peers;
@@ -31,8 +32,11 @@ async fn main() {
         "ha" => ha::run(),
         "host" => host::run().await,
         "keystone" => keystone::run().await,
+        "machines" => machines::run(),
         "nova" => nova::run(),
-        _ => panic!("there is no benchmark {name}; there are arbiter, drain, fleet, ha, host, keystone and nova"),
+        _ => panic!(
+            "there is no benchmark {name}; there are arbiter, drain, fleet, ha, host, keystone, machines and nova"
+        ),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

@@ -1,0 +1,147 @@
+//! What the reconcilers share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use drover_api::machines::libvirt::XKvm;
+use drover_api::machines::provider::ProviderType;
+use drover_api::machines::{
+    Application, Machine, MachineClass, MachineProvider, NetworkConfiguration, NetworkNamespace, Reference,
+};
+use drover_runtime::{Cache, Namespaces, Object, Problem, Runtime, Secrets, key, key_in};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt};
+use kube::ResourceExt;
+
+use crate::network::addresses::Ledger;
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+/// Keeps a Machine until its guest is gone, and a provider or a network until no Machine uses it.
+pub const FINALIZER: &str = "vitistack.io/machines";
+
+pub struct Context {
+    pub runtime: Runtime,
+    pub machines: Cache<Machine>,
+    pub classes: Cache<MachineClass>,
+    pub providers: Cache<MachineProvider>,
+    pub networks: Cache<NetworkConfiguration>,
+    pub segments: Cache<NetworkNamespace>,
+    pub applications: Cache<Application>,
+    pub xkvms: Cache<XKvm>,
+    pub secrets: Secrets,
+    pub addresses: Ledger,
+    namespaces: Arc<Namespaces>,
+    operator_namespaces: Vec<String>,
+}
+
+/// The keys of the objects that are `concerned`, each time that something happens. A burst counts as one.
+pub fn wake<'a, K: Object, T: Send + 'a>(
+    on: impl Stream<Item = T> + Send + 'a,
+    cache: &'a Cache<K>,
+    concerned: impl Fn(&K) -> bool + Send + 'a,
+) -> BoxStream<'a, String> {
+    on.map(drop)
+        .ready_chunks(4096)
+        .flat_map(move |_| stream::iter(cache.filter(&concerned)))
+        .map(|it| key(&*it))
+        .boxed()
+}
+
+/// Yields when a spec changes, or an object comes or goes, but not for a status.
+pub fn edits<K: Object>(cache: &Cache<K>) -> BoxStream<'_, ()> {
+    let mut seen = HashMap::new();
+    let is_edit = move |object: &Arc<K>| match cache.get(&key(&**object)) {
+        Some(_) => seen.insert(object.uid(), object.meta().generation) != Some(object.meta().generation),
+        None => seen.remove(&object.uid()).is_some(),
+    };
+    cache
+        .changes()
+        .scan(is_edit, |is_edit, object| std::future::ready(Some(is_edit(&object))))
+        .filter_map(async |it| it.then_some(()))
+        .boxed()
+}
+
+impl Context {
+    pub async fn fill(runtime: Runtime, namespaces: &Arc<Namespaces>, mut operator_namespaces: Vec<String>) -> Self {
+        let (machines, classes, providers, networks, segments, applications, xkvms) = tokio::join!(
+            namespaces.cache(),
+            Cache::cluster(&runtime.client, runtime.scope.watch(), |_| {}),
+            namespaces.cache(),
+            namespaces.cache(),
+            namespaces.cache(),
+            namespaces.cache(),
+            namespaces.cache(),
+        );
+        operator_namespaces.insert(0, runtime.namespace.clone());
+        let (secrets, addresses) = (Secrets::new(&runtime), Ledger::default());
+        Self {
+            runtime,
+            machines,
+            classes,
+            providers,
+            networks,
+            segments,
+            applications,
+            xkvms,
+            secrets,
+            addresses,
+            namespaces: namespaces.clone(),
+            operator_namespaces,
+        }
+    }
+
+    pub fn manages(&self, machine: &Machine) -> bool {
+        self.namespaces.manages(&machine.namespace().unwrap_or_default())
+    }
+
+    /// A libvirt provider reaches the hosts, so a tenant's does not count.
+    pub fn require_trusted(&self, provider: &MachineProvider) -> Result<()> {
+        if provider.spec.type_ != ProviderType::Libvirt
+            || self.operator_namespaces.contains(&provider.namespace().unwrap_or_default())
+        {
+            return Ok(());
+        }
+        Err(Problem::new(
+            "NotAllowed",
+            format!("A libvirt provider counts only in {}", self.operator_namespaces.join(" or ")),
+        ))
+    }
+
+    /// The provider that an object in `namespace` means, if it may use it.
+    pub fn find_provider(&self, namespace: &str, reference: Option<&Reference>) -> Result<Arc<MachineProvider>> {
+        let places: Vec<&str> = match reference.and_then(|it| it.namespace.as_deref()) {
+            Some(given) => vec![given],
+            None => [namespace].into_iter().chain(self.operator_namespaces.iter().map(String::as_str)).collect(),
+        };
+        let name = reference.map_or("default", |it| &it.name);
+        let only = || {
+            let usable = |it: &MachineProvider| {
+                places.contains(&&*it.namespace().unwrap_or_default()) && self.admit(namespace, it).is_ok()
+            };
+            <[_; 1]>::try_from(self.providers.filter(usable)).ok().filter(|_| reference.is_none()).map(|[only]| only)
+        };
+        let found = places.iter().find_map(|place| self.providers.get(&key_in(place, name))).or_else(only);
+        let found = found.ok_or_else(|| {
+            let hint = if reference.is_none() { ", and not exactly one other that this namespace may use" } else { "" };
+            Problem::new(
+                "ProviderNotFound",
+                format!("There is no MachineProvider {name} in {}{hint}", places.join(" or ")),
+            )
+        })?;
+        self.admit(namespace, &found).map(|()| found)
+    }
+
+    pub fn admit(&self, namespace: &str, provider: &MachineProvider) -> Result<()> {
+        self.require_trusted(provider)?;
+        if provider.namespace().as_deref() == Some(namespace)
+            || provider.spec.allowed_namespaces.iter().any(|it| it == "*" || it == namespace)
+        {
+            return Ok(());
+        }
+        Err(Problem::new(
+            "NotAllowed",
+            format!("The allowedNamespaces of the MachineProvider {} lack {namespace}", key(provider)),
+        ))
+    }
+}

@@ -1,0 +1,63 @@
+//! Runs virtual machines that are declared as objects.
+//!
+//! ```text
+//! Application or XKvm -> Machine -> blueprint (class, provider, networks) -> backend -> agent
+//!                                                                              \-> Pool, Volume, Domain
+//! ```
+
+mod application;
+mod backend;
+mod blueprint;
+mod class;
+mod context;
+mod machine;
+mod network;
+mod provider;
+mod seed;
+mod xkvm;
+
+use clap::Parser;
+use drover_rpc::credentials::CredentialFlags;
+use drover_runtime::{NamespaceFlags, Namespaces, Runtime, RuntimeFlags};
+
+use crate::backend::Backends;
+use crate::context::Context;
+
+/// Runs Machines on the fleet.
+#[derive(Parser)]
+#[command(version)]
+struct Flags {
+    /// A namespace whose libvirt providers count, besides the controller's own. Can be repeated.
+    #[arg(long, value_name = "NAMESPACE")]
+    provider_namespace: Vec<String>,
+    #[command(flatten)]
+    runtime: RuntimeFlags,
+    #[command(flatten)]
+    credentials: CredentialFlags,
+}
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> anyhow::Result<()> {
+    let flags = Flags::parse();
+    let mut runtime = Runtime::start("machine", flags.runtime).await?;
+    let credentials = flags.credentials.start(None).await?;
+    // Addresses and room are shared, so one controller must see every namespace.
+    let namespaces = Namespaces::watch(&mut runtime, NamespaceFlags::default()).await;
+    let context = &Box::pin(Context::fill(runtime.clone(), &namespaces, flags.provider_namespace)).await;
+    let watches = Box::pin(backend::libvirt::Watches::fill(&runtime, &namespaces)).await;
+
+    let work = async |term| {
+        context.addresses.load(&context.machines.all());
+        let backends = &Backends { libvirt: backend::libvirt::Libvirt::new(context, watches, credentials, term) };
+        tokio::join!(
+            backends.run(),
+            machine::run(context, backends),
+            provider::run(context, backends),
+            application::run(context, backends),
+            class::run(context),
+            network::run(context),
+            xkvm::run(context),
+        );
+    };
+    Box::pin(runtime.lead(work)).await
+}

@@ -1,0 +1,34 @@
+# shellcheck shell=bash disable=SC2154
+# A web server for images, and a provider for the three hosts. Guests' VLANs run over br-phy and the hub's switch.
+
+images_url=http://$hub_address:8000
+
+start_images() { spawn hub images busybox httpd -f -vv -p "$hub_address:8000" -h "$lab/images.d"; }
+
+install_machines() {
+    [[ -e $tools/linux.qcow2 ]] || die "the part machines needs hack/setup all"
+    mkdir "$lab/images.d"
+    assemble_guest "$lab/images.d/tiny.img" 4 1
+    ln -s "$tools/linux.qcow2" "$lab/images.d"
+    start_images
+    cat >"$lab/provider.yaml" <<END
+apiVersion: vitistack.io/v1alpha1
+kind: MachineProvider
+metadata: {name: default, namespace: drover-system}
+spec:
+  type: libvirt
+  allowedNamespaces: ["*"]
+  # The tiny guest has no power button.
+  stopTimeout: 1s
+  storage:
+    availableStorage:
+      - {name: local, path: /var/lib/libvirt/images/machines}
+      - {name: shared, path: /var/lib/libvirt/shared/machines}
+    allowedPaths: [/var/lib/libvirt/images, /var/lib/libvirt/shared]
+  bridges: [{name: br-phy, vlans: "0,100-199"}]
+  images:
+    - {os: {distribution: tiny}, image: {url: "$images_url/tiny.img"}}
+    - {os: {type: linux, distribution: debian}, image: {url: "$images_url/linux.qcow2"}}
+END
+    k apply -f "$lab/provider.yaml" >/dev/null
+}
