@@ -76,6 +76,16 @@ controllers:
   machine:
     # The namespaces whose libvirt providers count, besides the release's. Whoever writes one can use the hosts.
     providerNamespaces: []
+  cluster:
+    # The CIDRs that shared addresses come from, and those that they may lead to. Without both, there are none.
+    sharedIPRanges: []
+    memberRanges: []
+    # The namespaces whose KubernetesProviders other namespaces may use, besides the release's.
+    providerNamespaces: []
+    # A PersistentVolumeClaim for local backups, which every replica must be able to mount.
+    backupClaim: ""
+    # As in docs/clusters.md.
+    settings: {}
   keystone:
     # Look after this namespace alone, with no cluster-wide rights. Empty is all namespaces.
     watchNamespace: ""

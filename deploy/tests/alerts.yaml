@@ -151,3 +151,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, kind: GuestCrashed}
             exp_annotations: {summary: "A guest reported GuestCrashed; see kubectl get events --field-selector reason=GuestCrashed."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_etcd_backup_failing{backup="a/b"}', values: 1x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: DroverBackupFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, backup: a/b}
+            exp_annotations: {summary: "The EtcdBackup a/b keeps failing."}

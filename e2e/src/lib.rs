@@ -4,6 +4,7 @@
 #![allow(clippy::panic, clippy::unwrap_used, clippy::expect_used, clippy::missing_panics_doc)]
 
 pub mod ceph;
+pub mod clusters;
 pub mod guest;
 pub mod keystone;
 pub mod lab;

@@ -5,8 +5,8 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Only a failure ever waits this long, so it can be generous to a slow machine.
-const PATIENCE: Duration = Duration::from_mins(3);
+/// Only a failure ever waits this long, so it can be generous to a slow machine. The variable PATIENCE overrides it.
+const PATIENCE_SECONDS: u64 = 180;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs a formatted command that must succeed, and returns what it printed.
@@ -71,13 +71,14 @@ pub fn becomes<Wanted: Debug + ?Sized, Seen: PartialEq<Wanted> + Debug>(
     wanted: &Wanted,
     mut look: impl FnMut() -> Seen,
 ) {
+    let patience = std::env::var("PATIENCE").map_or(PATIENCE_SECONDS, |seconds| seconds.parse().unwrap());
     let start = Instant::now();
     loop {
         let seen = look();
         if seen == *wanted {
             return;
         }
-        assert!(start.elapsed() < PATIENCE, "waited in vain for {wanted:?}; the last look gave {seen:?}");
+        assert!(start.elapsed().as_secs() < patience, "waited in vain for {wanted:?}; the last look gave {seen:?}");
         std::thread::sleep(POLL_INTERVAL);
     }
 }

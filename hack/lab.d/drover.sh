@@ -2,7 +2,7 @@
 # Drover's programs as plain processes, each under the chart's RBAC, with certificates from files in pki/.
 
 # Their admin ports are 8081 and up, in this order.
-controllers=(hypervisor-controller eviction-controller keystone-controller arbiter-controller machine-controller)
+controllers=(hypervisor-controller eviction-controller keystone-controller arbiter-controller machine-controller cluster-controller)
 
 install_programs() {
     local program from=${DROVER_BIN:-$target/debug}
@@ -15,7 +15,7 @@ install_programs() {
 
 start_agent() {
     spawn "$1" "$1/agent" "$lab/bin/drover-agent" --tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/$1.crt" --tls-key "$lab/pki/$1.key" \
-        --update-program "$repo/hack/lab.d/sysupdate" "${@:2}"
+        --emulate --update-program "$repo/hack/lab.d/sysupdate" "${@:2}"
 }
 
 start_controller() {
@@ -24,6 +24,9 @@ start_controller() {
     if [[ $program == @(hypervisor|eviction|machine)-* ]]; then
         flags=(--tls-ca "$lab/pki/ca.crt" --tls-cert "$lab/pki/client.crt" --tls-key "$lab/pki/client.key")
         if has nova && [[ $program != machine-* ]]; then flags+=(--openstack-clouds "$lab/nova/clouds.yaml" --openstack-ca "$lab/keystone/ca.crt"); fi
+    fi
+    if [[ $program == cluster-* ]]; then
+        flags=(--shared-ip-range 10.78.0.0/24 --member-range 10.77.0.0/26 --backup-root "$lab/backups")
     fi
     # A copy may have been given a kubeconfig of its own.
     [[ -e $lab/$1.conf ]] || cp "$lab/$program.conf" "$lab/$1.conf"
@@ -68,6 +71,7 @@ start_drover() {
         keystone-*) has keystone || continue ;;
         arbiter-*) has ceph || continue ;;
         machine-*) has machines || continue ;;
+        cluster-*) has clusters || continue ;;
         esac
         start_controller "$name"
     done

@@ -70,21 +70,25 @@ volumePluginDir: /var/lib/flex
 END
 }
 
+start_containerd() {
+    mount_cgroups "$1"
+    vacate_cgroup_root "$1"
+    shield_sysctls "$1"
+    on "$1" mount --make-rshared /
+    on "$1" sysctl -qw net.ipv4.ip_forward=1
+    spawn_in_cgroup "$1" containerd containerd
+    await on "$1" ctr version
+}
+
 # start_kubelet NODE N IMAGE...: the node is at 10.77.0.N, and its pods in 10.100.N.0/24.
 start_kubelet() {
     local node=$1 n=$2 image credentials=$lab/${plane}kubernetes/kubernetes.conf
     configure_kubelet "$node" "$n"
-    mount_cgroups "$node"
-    vacate_cgroup_root "$node"
-    shield_sysctls "$node"
-    on "$node" mount --make-rshared /
-    on "$node" sysctl -qw net.ipv4.ip_forward=1
     # Services need some route before they are translated. The hub forwards nothing.
     on "$node" ip route add "$services.0.0/16" via "$hub_address"
     on hub ip route replace "10.100.$n.0/24" via "10.77.0.$n"
 
-    spawn_in_cgroup "$node" containerd containerd
-    await on "$node" ctr version
+    start_containerd "$node"
     for image in pause "${@:3}"; do on "$node" ctr --namespace k8s.io images import "$lab/images/$image.tar" >/dev/null; done
     spawn_in_cgroup "$node" kubelet kubelet --config /etc/kubelet.yaml --kubeconfig "$credentials" --node-ip "10.77.0.$n"
     spawn_in_cgroup "$node" kube-proxy kube-proxy --kubeconfig "$credentials" --cluster-cidr 10.100.0.0/16 --conntrack-max-per-core 0

@@ -68,6 +68,9 @@ struct Flags {
     /// The folder with ovn-controller's socket.
     #[arg(long, default_value = "/run/ovn")]
     ovn_run_dir: PathBuf,
+    /// Define Machines for emulation, even if the host has KVM.
+    #[arg(long)]
+    emulate: bool,
     #[command(flatten)]
     host: HostFlags,
     #[command(flatten)]
@@ -112,8 +115,8 @@ async fn run(flags: Flags) -> anyhow::Result<()> {
     let preflight = Preflight { libvirt: libvirt.clone(), state: state.clone(), storage: storage.clone() };
     let moves = Moves::resume(preflight.clone(), &flags.state_dir).with_context(unusable)?;
     let terms = term::Terms(journal::Journal::open(flags.state_dir.join("terms")).with_context(unusable)?.into());
-    let machines =
-        machines::Machines::open(preflight.clone(), moves.clone(), &flags.state_dir).with_context(unusable)?;
+    let machines = machines::Machines::open(preflight.clone(), moves.clone(), &flags.state_dir, flags.emulate)
+        .with_context(unusable)?;
     let images =
         images::Images::start(preflight.clone(), flags.images, &flags.state_dir, flags.keep_set_aside.unsigned_abs())
             .with_context(unusable)?;

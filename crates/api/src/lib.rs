@@ -7,6 +7,7 @@
 #![allow(clippy::duplicated_attributes)]
 
 pub mod ceph;
+pub mod clusters;
 pub mod condition;
 pub mod keystone;
 pub mod kvm;
@@ -26,5 +27,6 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         .chain(keystone::crds())
         .chain([ceph::RemoteCluster::crd(), ceph::RemoteArbiter::crd()])
         .chain(machines::crds())
+        .chain(clusters::crds())
         .collect()
 }

@@ -38,6 +38,14 @@ impl Egress {
         Client::builder().user_agent("drover").redirect(redirect::Policy::none()).dns_resolver(self)
     }
 
+    /// For a request that carries no login.
+    pub fn redirects(self) -> redirect::Policy {
+        redirect::Policy::custom(move |hop| match self.check(hop.url()) {
+            Err(objection) => hop.error(objection),
+            Ok(()) => redirect::Policy::default().redirect(hop),
+        })
+    }
+
     pub fn check(self, url: &Url) -> Result<(), String> {
         let literal = url.host_str().and_then(|host| host.trim_matches(['[', ']']).parse().ok());
         literal.and_then(|address| self.objection(address)).map_or(Ok(()), Err)

@@ -11,12 +11,12 @@ use drover_api::machines::provider::ProviderType;
 use drover_api::machines::{Application, Image, Machine, MachineProvider, MachineSpec, READY, RESOURCE_READY, kraken};
 use drover_api::naming::{joined, some_of};
 use drover_api::units::Size;
-use drover_runtime::{Next, Problem, Reconciler, owners};
+use drover_runtime::{Next, Problem, Reconciler, edits, owners, wake};
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::ResourceExt;
 
 use crate::backend::Backends;
-use crate::context::{Context, Result, edits, wake};
+use crate::context::{Context, Result};
 
 const PROGRESSING: &str = "Progressing";
 /// The reasons of a Machine's that pass by themselves.

@@ -161,6 +161,19 @@ impl Sources<'_> {
         let spec = &self.machine.spec;
         let root = [Disk { name: "root".into(), ..Disk::default() }];
         let disks = if spec.disks.is_empty() && spec.os.is_some() { &root[..] } else { &spec.disks };
+        // Whoever adds a first list of disks rarely means to drop the one that was implied.
+        let mut earlier = self
+            .status
+            .resolved
+            .iter()
+            .flat_map(|it| &it.disks)
+            .filter(|it| self.status.disk_bytes.contains_key(&it.name));
+        if let Some(lost) = earlier.find(|it| it.boot_order == 1 && !disks.iter().any(|disk| disk.name == it.name)) {
+            return Err(invalid(format!(
+                "The guest boots from the disk {}, so list that too; to drop it, boot from another first",
+                lost.name
+            )));
+        }
         require_distinct("disks", disks.iter().map(|disk| &disk.name))?;
         let orders: Vec<_> = disks.iter().filter_map(|disk| disk.boot_order).collect();
         if disks.iter().filter(|disk| disk.boot).count() > 1 || HashSet::<&u32>::from_iter(&orders).len() < orders.len()
@@ -278,6 +291,12 @@ mod tests {
         let status =
             MachineStatus { resolved, disk_bytes: [("root".into(), 2 << 30)].into(), ..MachineStatus::default() };
         assert_eq!(resolve(&spec(3, "other"), &status).unwrap().disks[0].image.as_ref().unwrap().url, "http://d");
+        assert!(
+            resolve(&json!({"disks": [{"name": "data", "size": 1}]}), &status)
+                .unwrap_err()
+                .message
+                .contains("list that too")
+        );
         assert_eq!(resolve(&spec(1, "debian"), &status).unwrap_err().reason, Some("CannotShrink"));
     }
 }

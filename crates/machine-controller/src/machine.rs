@@ -7,7 +7,7 @@ use drover_api::condition::Finding;
 use drover_api::machines::machine::{Phase, PowerState, RESTART_REQUIRED, SYNCED};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus, READY, RESOURCE_READY};
 use drover_api::units::Interval;
-use drover_runtime::{Next, Problem, Reconciler, key};
+use drover_runtime::{Next, Problem, Reconciler, edits, key, wake};
 use futures::StreamExt;
 use futures::stream::{self, select_all};
 use jiff::Timestamp;
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use crate::backend::{Backends, Job, Power, Sighting, State};
 use crate::blueprint::Sources;
-use crate::context::{Context, FINALIZER, Result, edits, wake};
+use crate::context::{Context, FINALIZER, Result};
 use crate::network::addresses::slot;
 use crate::network::interfaces;
 use crate::provider::is_used_by;

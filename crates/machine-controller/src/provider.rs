@@ -5,11 +5,11 @@ use std::time::Duration;
 use drover_api::condition::Finding;
 use drover_api::machines::provider::{Health, MachineProviderStatus};
 use drover_api::machines::{Machine, MachineProvider, READY, RESOURCE_READY};
-use drover_runtime::{Next, Problem, Reconciler, key};
+use drover_runtime::{Next, Problem, Reconciler, key, wake};
 use futures::StreamExt;
 
 use crate::backend::Backends;
-use crate::context::{Context, FINALIZER, Result, wake};
+use crate::context::{Context, FINALIZER, Result};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -5,11 +5,11 @@ use drover_api::machines::libvirt::{INSTANCE_LABEL, XKvm, XKvmStatus};
 use drover_api::machines::machine::{Cpu, Interface, Network, Os};
 use drover_api::machines::{Machine, MachineSpec, READY, RESOURCE_READY, Reference};
 use drover_api::units::Size;
-use drover_runtime::{Next, Problem, Reconciler, key_in, owners};
+use drover_runtime::{Next, Problem, Reconciler, edits, key_in, owners, wake};
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
 
-use crate::context::{Context, Result, edits, wake};
+use crate::context::{Context, Result};
 
 pub async fn run(context: &Context) {
     let machines = context.machines.changes().flat_map(|machine| stream::iter(owners::<XKvm>(&*machine)));

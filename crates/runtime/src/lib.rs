@@ -17,6 +17,7 @@ mod reconcile;
 mod scope;
 mod secrets;
 mod settings;
+mod wake;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -41,6 +42,7 @@ pub use crate::reconcile::{Failure, Next, Problem, Reconciler, Reported};
 pub use crate::scope::Scope;
 pub use crate::secrets::{Secrets, secret_value};
 pub use crate::settings::{Settings, time_setting};
+pub use crate::wake::{edits, wake};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct RuntimeFlags {

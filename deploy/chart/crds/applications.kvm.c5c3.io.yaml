@@ -217,6 +217,9 @@ spec:
                 description: As in a Machine.
                 type: boolean
             type: object
+            x-kubernetes-validations:
+            - message: providerRef is immutable
+              rule: has(self.providerRef) == has(oldSelf.providerRef)
           status:
             nullable: true
             properties:

@@ -358,6 +358,10 @@ spec:
             x-kubernetes-validations:
             - message: give userData or userDataSecretRef, not both
               rule: "!(has(self.userData) && has(self.userDataSecretRef))"
+            - message: name is immutable
+              rule: has(self.name) == has(oldSelf.name)
+            - message: providerRef is immutable
+              rule: has(self.providerRef) == has(oldSelf.providerRef)
           status:
             nullable: true
             properties:

@@ -42,9 +42,13 @@ spec:
           spec:
             properties:
               cidr:
-                description: Its addresses. With `subnets`, only those are handed out.
+                description: Its addresses. With `subnets`, only those are handed out. Immutable.
+                maxLength: 18
                 pattern: ^([0-9]{1,3}\.){3}[0-9]{1,3}/[0-9]{1,2}$
                 type: string
+                x-kubernetes-validations:
+                - message: is immutable
+                  rule: self == oldSelf
               dns:
                 description: For the guests.
                 nullable: true
@@ -101,7 +105,7 @@ spec:
                 maxItems: 256
                 type: array
               vlan:
-                description: Defaults to untagged.
+                description: Defaults to untagged. Immutable.
                 nullable: true
                 properties:
                   id:
@@ -120,6 +124,9 @@ spec:
             required:
             - cidr
             type: object
+            x-kubernetes-validations:
+            - message: the VLAN is immutable
+              rule: "(has(self.vlan) ? self.vlan.id : 0) == (has(oldSelf.vlan) ? oldSelf.vlan.id : 0)"
           status:
             nullable: true
             properties:

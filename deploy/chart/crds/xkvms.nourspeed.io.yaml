@@ -87,6 +87,11 @@ spec:
                 nullable: true
                 type: integer
             type: object
+            x-kubernetes-validations:
+            - message: name is immutable
+              rule: has(self.name) == has(oldSelf.name)
+            - message: providerConfigRef is immutable
+              rule: has(self.providerConfigRef) == has(oldSelf.providerConfigRef)
           status:
             nullable: true
             properties:

@@ -87,3 +87,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A guest reported {{ $labels.kind }}; see kubectl get events --field-selector reason={{ $labels.kind }}."
+      - alert: DroverBackupFailing
+        expr: max by (backup) (drover_etcd_backup_failing) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The EtcdBackup {{ $labels.backup }} keeps failing.

@@ -78,5 +78,5 @@ applicationcredentials, domains, endpoints, groups, projects, regions, roleassig
 {{- end }}
 
 {{- define "drover.vitistackKinds" -}}
-machines, networkconfigurations, networknamespaces
+controlplanevirtualsharedips, etcdbackups, kubernetesclusters, kubernetesproviders, machines, networkconfigurations, networknamespaces, vitistacks
 {{- end }}

@@ -34,7 +34,7 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "drover.selector" $this | nindent 14 }}
-      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: controller
           {{- include "drover.image" $this | nindent 10 }}
@@ -56,6 +56,15 @@ spec:
             {{- end }}
             {{- range $values.providerNamespaces }}
             - --provider-namespace={{ . }}
+            {{- end }}
+            {{- range $values.sharedIPRanges }}
+            - --shared-ip-range={{ . }}
+            {{- end }}
+            {{- range $values.memberRanges }}
+            - --member-range={{ . }}
+            {{- end }}
+            {{- if $values.backupClaim }}
+            - --backup-root=/backups
             {{- end }}
             {{- if $clouds }}
             - --openstack-clouds=/run/openstack/clouds.yaml
@@ -79,6 +88,10 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: admin}, timeoutSeconds: 5, periodSeconds: 2}
           resources: {{ toJson $values.resources }}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+      {{- with $values.backupClaim }}
+          volumeMounts: [{name: backups, mountPath: /backups}]
+      volumes: [{name: backups, persistentVolumeClaim: {claimName: {{ quote . }}}}]
+      {{- end }}
       {{- if or $enrols $clouds }}
           volumeMounts:
             {{- if $enrols }}

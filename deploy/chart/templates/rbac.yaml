@@ -42,6 +42,23 @@
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 {{- end }}
 
+{{- define "drover.rules.cluster.cluster" }}
+- {apiGroups: [vitistack.io], resources: [machines, kubernetesclusters], verbs: [list, watch, create, update, patch, delete]}
+- {apiGroups: [vitistack.io], resources: [etcdbackups, networkconfigurations, networknamespaces], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [vitistack.io], resources: [controlplanevirtualsharedips], verbs: [list, watch, create, update]}
+- {apiGroups: [vitistack.io], resources: [vitistacks], verbs: [list, watch, patch]}
+- {apiGroups: [vitistack.io], resources: [kubernetesproviders, machineclasses], verbs: [list, watch]}
+- {apiGroups: [vitistack.io], resources: [etcdbackups/status, controlplanevirtualsharedips/status, kubernetesclusters/status, kubernetesproviders/status, vitistacks/status], verbs: [patch]}
+- {apiGroups: [vitistack.io], resources: [kubernetesclusters/finalizers, vitistacks/finalizers], verbs: [update]}
+- {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
+# Whoever sets an owner on an object that exists must be allowed to delete it.
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [secrets], verbs: [get, list, watch, create, patch]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [drover-cluster-config], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+{{- end }}
+
 {{- define "drover.rules.keystone.watched" }}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . }}], verbs: [get, list, watch, patch]}
 - {apiGroups: [openstack.k-orc.cloud], resources: [{{ include "drover.keystoneKinds" . | replace "," "/status," }}/status], verbs: [patch]}

@@ -2,8 +2,10 @@
 #![cfg(test)]
 
 mod ceph;
+mod clusters;
 mod hypervisors;
 mod keystone;
+mod kubeadm;
 mod machines;
 mod nova;
 mod pods;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use drover_rpc::root_cause;
 use drover_rpc::v1::Image;
 use reqwest::header::{CONTENT_RANGE, ETAG, IF_RANGE, LAST_MODIFIED, RANGE};
-use reqwest::{Response, StatusCode, Url, redirect};
+use reqwest::{Response, StatusCode, Url};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
 use super::ImageFlags;
@@ -18,7 +18,6 @@ use crate::storage::{digest, folder_of, qcow2};
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const LOCK_INTERVAL: Duration = Duration::from_millis(200);
-const MAX_REDIRECTS: usize = 10;
 /// Left free, so that a download cannot pause the guests that write to the same file system.
 const SPARE_BYTES: u64 = 1 << 30;
 const BUFFER_BYTES: usize = 1 << 20;
@@ -60,12 +59,8 @@ async fn request(flags: &ImageFlags, image: &Image, from: u64, version: &str) ->
     let (egress, failed) = (flags.egress, |error: reqwest::Error| Error::Refused(root_cause(&error.without_url())));
     let url: Url = image.url.parse().map_err(|error| Error::Invalid(format!("its URL is wrong: {error}")))?;
     egress.check(&url).map_err(Error::Invalid)?;
-    let follow = redirect::Policy::custom(move |hop| match egress.check(hop.url()) {
-        Err(objection) => hop.error(objection),
-        Ok(()) if hop.previous().len() > MAX_REDIRECTS => hop.error("there are too many redirects"),
-        Ok(()) => hop.follow(),
-    });
-    let client = egress.client().redirect(follow).connect_timeout(SILENCE_LIMIT).read_timeout(SILENCE_LIMIT);
+    let client =
+        egress.client().redirect(egress.redirects()).connect_timeout(SILENCE_LIMIT).read_timeout(SILENCE_LIMIT);
     let is_unprotected = url.scheme() == "https" && image.sha256.is_empty();
     let mut request = client.https_only(is_unprotected).build().map_err(failed)?.get(url);
     // With neither a version nor a checksum, the rest might be of another file.
@@ -111,11 +106,18 @@ pub async fn download(flags: &ImageFlags, image: &Image, path: &Path, progress: 
     }
 
     let total = response.content_length().map_or(0, |rest| received.saturating_add(rest));
-    let space = rustix::fs::statvfs(folder_of(path)).map_err(std::io::Error::from).at(path)?;
-    let limit = flags.max_image_size.min(received + (space.f_bavail * space.f_frsize).saturating_sub(SPARE_BYTES));
+    // Other downloads and the guests fill the same file system, so it is measured again and again.
+    let room = |received: u64| {
+        let free = rustix::fs::statvfs(folder_of(path)).map_or(0, |space| space.f_bavail * space.f_frsize);
+        flags.max_image_size.min(received + free.saturating_sub(SPARE_BYTES))
+    };
+    let (mut limit, mut measured_at) = (room(received), received);
     let mut writer = BufWriter::with_capacity(BUFFER_BYTES, tokio::fs::File::from_std(file));
     let mut reported = Instant::now();
     let outcome = loop {
+        if received - measured_at > SPARE_BYTES / 16 {
+            (limit, measured_at) = (room(received), received);
+        }
         if received.max(total) > limit {
             break Err(Error::Invalid(format!(
                 "the image is over {} MiB, by free space or --max-image-size",

@@ -72,10 +72,19 @@ pub fn find_set_aside(storage: &Storage, request: &FindSetAsideRequest) -> Resul
     let folders = request.folders.iter().map(|folder| storage.resolve(folder)).collect::<Result<Vec<_>>>()?;
     let found =
         folders.iter().flat_map(|folder| retired(folder)).filter(|(.., path)| name_of(path).starts_with(&prefix));
-    Ok(found
-        .max()
-        .map(|(removed_unix_seconds, id, _)| FindSetAsideResponse { id, removed_unix_seconds })
-        .unwrap_or_default())
+    let found: Vec<_> = found.collect();
+    let Some((removed_unix_seconds, id, _)) = found.iter().max().cloned() else {
+        return Ok(FindSetAsideResponse::default());
+    };
+    let stem = format!("{prefix}{id}.");
+    let disk = |path: &Path| {
+        Some((name_of(path).strip_prefix(&stem)?.strip_suffix(".qcow2")?.into(), qcow2::read(path).ok()?.capacity))
+    };
+    Ok(FindSetAsideResponse {
+        disk_bytes: found.iter().filter_map(|(.., path)| disk(path)).collect(),
+        id,
+        removed_unix_seconds,
+    })
 }
 
 impl<'a> Files<'a> {
@@ -84,13 +93,27 @@ impl<'a> Files<'a> {
             return Err(Error::Invalid("the guest needs a UUID, and its disks need plain names".into()));
         }
         let stem = format!("{}{}.", prefix(guest.owner.as_ref())?, guest.id);
-        let files = Self { storage: &host.storage, connection, guest, stem, qemu_gid };
-        files.folders().iter().try_for_each(|folder| host.storage.resolve(folder).map(drop))?;
-        Ok(files)
+        Ok(Self { storage: &host.storage, connection, guest, stem, qemu_gid })
+    }
+
+    pub fn require_within_roots(&self) -> Result<()> {
+        self.guest
+            .disks
+            .iter()
+            .map(|disk| &disk.folder)
+            .chain([&self.guest.folder])
+            .try_for_each(|folder| self.storage.resolve(folder).map(drop))
     }
 
     fn folders(&self) -> BTreeSet<&Path> {
-        self.guest.disks.iter().map(|disk| &disk.folder).chain([&self.guest.folder]).map(Path::new).collect()
+        self.guest
+            .disks
+            .iter()
+            .map(|disk| &disk.folder)
+            .chain([&self.guest.folder])
+            .chain(&self.guest.other_folders)
+            .map(|folder| Path::new(folder.trim_end_matches('/')))
+            .collect()
     }
 
     pub fn own(&self, suffix: &str) -> PathBuf {
@@ -206,13 +229,22 @@ impl<'a> Files<'a> {
 
     pub fn set_aside_all(&self) -> Result<()> {
         // It can be made again, and may hold secrets.
-        unless_missing(fs::remove_file(self.own(SEED))).at(self.own(SEED))?;
+        if self.storage.resolve(&self.guest.folder).is_ok() {
+            unless_missing(fs::remove_file(self.own(SEED))).at(self.own(SEED))?;
+        }
         self.set_aside(|_| true)
     }
 
     fn set_aside(&self, is_unused: impl Fn(&Path) -> bool) -> Result<()> {
         let batch = format!("{}-{}", self.guest.id, Timestamp::now().as_second());
-        let files = self.folders().into_iter().flat_map(fs::read_dir).flatten().flatten().map(|file| file.path());
+        let files = self
+            .folders()
+            .into_iter()
+            .filter(|it| self.storage.resolve(it).is_ok())
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten()
+            .map(|file| file.path());
         let unused: Vec<_> = files.filter(|path| name_of(path).starts_with(&self.stem) && is_unused(path)).collect();
         unused.iter().try_for_each(|path| self.storage.set_aside(&batch, path))
     }

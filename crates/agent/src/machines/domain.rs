@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use drover_rpc::v1::{DependencyKind, Guest, Hardware, Host, Nic};
+use drover_rpc::v1::{DependencyKind, Guest, Hardware, Nic};
 use quick_xml::escape::escape;
 use roxmltree::{Document, Node};
 use sha2::{Digest, Sha256};
@@ -51,6 +51,27 @@ fn our_attribute<'a>(domain: Node<'a, 'a>, name: &str) -> Option<&'a str> {
     domain.at("metadata")?.children().find(|child| child.has_tag_name((MACHINE_NAMESPACE, "machine")))?.attribute(name)
 }
 
+/// A link is up only while the guest is meant to have that very interface, on that bridge and VLAN.
+pub fn set_links(guest: &Guest, domain: &Domain) -> Result<()> {
+    let xml = domain.get_xml_desc(0)?;
+    let document = Document::parse(&xml)?;
+    for interface in document.root_element().all("devices").flat_map(|devices| devices.all("interface")) {
+        let source = interface.attribute_at("source", "network").or(interface.attribute_at("source", "bridge"));
+        let vlan = interface.attribute_at("vlan/tag", "id").unwrap_or("0");
+        let is_wanted = guest.hardware.iter().flat_map(|hardware| &hardware.nics).any(|nic| {
+            (Some(&*nic.mac), nic.attachment.as_ref().map(|it| &*it.name), &*nic.vlan.to_string())
+                == (interface.attribute_at("mac", "address"), source, vlan)
+                && !guest.unplugged.contains(&nic.mac)
+        });
+        let link = if is_wanted { "up" } else { "down" };
+        if let Some(state) = interface.at("link").filter(|it| it.attribute("state") != Some(link)) {
+            let changed = xml[interface.range()].replace(&xml[state.range()], &format!("<link state='{link}'/>"));
+            domain.update_device_flags(&changed, sys::VIR_DOMAIN_AFFECT_LIVE)?;
+        }
+    }
+    Ok(())
+}
+
 impl Drive {
     fn at(&self, letter: char) -> String {
         let (prefix, bus) = if self.is_cdrom { ("sd", "sata") } else { ("vd", "virtio") };
@@ -59,7 +80,7 @@ impl Drive {
 }
 
 impl<'a> Xml<'a> {
-    pub fn new(guest: &'a Guest, files: &Files, host: &Host) -> Result<Self> {
+    pub fn new(guest: &'a Guest, files: &Files, is_kvm: bool) -> Result<Self> {
         if guest.disks.len() > MAX_DISKS {
             return Err(Error::Invalid(format!("a guest has {MAX_DISKS} disks at most")));
         }
@@ -88,7 +109,7 @@ impl<'a> Xml<'a> {
         Ok(Self {
             guest,
             hardware: guest.hardware.clone().unwrap_or_default(),
-            is_kvm: host.domain_capabilities.as_ref().is_some_and(|offers| offers.hypervisor_type == "kvm"),
+            is_kvm,
             drives: guest.disks.iter().map(drive).collect(),
             nvram: text(&files.own(NVRAM)),
             seed: Some(files.own(SEED)).filter(|seed| seed.exists()).map(|seed| text(&seed)),
@@ -151,7 +172,7 @@ impl<'a> Xml<'a> {
         let (kind, mode) = if self.is_kvm { ("kvm", " mode='host-model'") } else { ("qemu", "") };
         let os = if *uefi {
             format!(
-                "<os firmware='efi'><firmware><feature enabled='no' name='enrolled-keys'/></firmware><nvram>{}</nvram>",
+                "<os firmware='efi'><firmware><feature enabled='no' name='secure-boot'/></firmware><nvram>{}</nvram>",
                 self.nvram
             )
         } else {
@@ -198,18 +219,11 @@ impl<'a> Xml<'a> {
         Ok(our_attribute(Document::parse(&xml)?.root_element(), "revision") == Some(&digest(&self.render(""))))
     }
 
-    /// Plugs in new disks and sets the links. Returns whether the running guest then has all that it should.
+    /// Plugs in new disks. Returns whether the running guest then has all that it should.
     pub fn apply_live(&self, domain: &Domain) -> Result<bool> {
         let xml = domain.get_xml_desc(0)?;
         let document = Document::parse(&xml)?;
         let devices = |name| document.root_element().all("devices").flat_map(move |devices| devices.all(name));
-        for interface in devices("interface") {
-            let link = self.link(interface.attribute_at("mac", "address").unwrap_or_default());
-            if let Some(state) = interface.at("link").filter(|it| it.attribute("state") != Some(link)) {
-                let changed = xml[interface.range()].replace(&xml[state.range()], &format!("<link state='{link}'/>"));
-                domain.update_device_flags(&changed, sys::VIR_DOMAIN_AFFECT_LIVE)?;
-            }
-        }
 
         let targets: Vec<_> = devices("disk").filter_map(|disk| disk.attribute_at("target", "dev")).collect();
         let own = devices("disk").filter(|disk| disk.attribute_at("target", "dev") != Some("vdz"));

@@ -49,6 +49,7 @@ pub struct Machines {
     host: Preflight,
     moves: Moves,
     journal: Journal<Entry>,
+    emulate: bool,
 }
 
 fn epoch(guest: &Guest) -> u32 {
@@ -56,14 +57,14 @@ fn epoch(guest: &Guest) -> u32 {
 }
 
 impl Machines {
-    pub fn open(host: Preflight, moves: Moves, state_dir: &Path) -> Result<Arc<Self>> {
+    pub fn open(host: Preflight, moves: Moves, state_dir: &Path, emulate: bool) -> Result<Arc<Self>> {
         let journal = Journal::<Entry>::open(state_dir.join("machines"))?;
         for (id, _) in
             journal.all()?.iter().filter(|(_, entry)| entry.since.duration_until(Timestamp::now()) > REMEMBERED)
         {
             journal.remove(id)?;
         }
-        Ok(Arc::new(Self { host, moves, journal }))
+        Ok(Arc::new(Self { host, moves, journal, emulate }))
     }
 
     fn stage(&self, guest: &Guest) -> Result<Option<Stage>> {
@@ -107,6 +108,7 @@ impl Machines {
         let (host, is_going_down) =
             self.host.state.read(|state| (state.host.clone().unwrap_or_default(), state.system.shutting_down));
         let files = Files::new(&self.host, connection, wanted, host.qemu_gid)?;
+        files.require_within_roots()?;
         let present = Self::ours(connection, wanted)?;
         let is_active = present.as_ref().is_some_and(|found| found.instance.is_active());
         let blocked = |blocker| Ok(EnsureGuestResponse { blocker: Some(blocker), ..EnsureGuestResponse::default() });
@@ -114,6 +116,10 @@ impl Machines {
             return Ok(EnsureGuestResponse::default());
         }
 
+        // Before anything that can fail, so that a guest cannot keep a link by asking for the impossible.
+        if let Some(found) = present.as_ref().filter(|_| is_active) {
+            domain::set_links(wanted, &found.domain)?;
+        }
         let takes_room = present.is_none() || (is_on && !is_active);
         if takes_room && is_going_down {
             return blocked(Blocker::new("HostUnavailable", "the host is shutting down"));
@@ -136,7 +142,8 @@ impl Machines {
             self.record(wanted, Stage::Creating)?;
         }
         let disk_bytes = files.prepare(present.as_ref().filter(|_| is_active).map(|found| &found.domain))?;
-        let xml = domain::Xml::new(wanted, &files, &host)?;
+        let has_kvm = host.domain_capabilities.is_some_and(|offers| offers.hypervisor_type == "kvm");
+        let xml = domain::Xml::new(wanted, &files, has_kvm && !self.emulate)?;
         let domain = match present {
             Some(found) if xml.is_applied(&found.domain)? => found.domain,
             _ => Domain::define_xml(connection, c_safe(&xml.definition())?)?,

@@ -17,6 +17,7 @@ use crate::condition::{Conditions, has_conditions};
 #[kube(printcolumn(name = "Machines", type_ = "integer", json_path = ".status.readyMachines"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("has(self.providerRef) == has(oldSelf.providerRef)").message("providerRef is immutable"))]
 pub struct ApplicationSpec {
     /// As in a Machine. Immutable.
     #[x_kube(validation = Rule::new("self == oldSelf").message("is immutable"))]

@@ -21,6 +21,8 @@ pub const ORIGINAL_NAME_ANNOTATION: &str = "libvirt.nourspeed.io/original-name";
 #[kube(printcolumn(name = "Host", type_ = "string", json_path = ".status.host"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("has(self.name) == has(oldSelf.name)").message("name is immutable"))]
+#[x_kube(validation = Rule::new("has(self.providerConfigRef) == has(oldSelf.providerConfigRef)").message("providerConfigRef is immutable"))]
 pub struct XKvmSpec {
     /// The guest's name in libvirt. Defaults to the XKvm's. Immutable.
     #[schemars(length(max = 63), regex(pattern = PLAIN_NAME))]

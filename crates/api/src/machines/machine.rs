@@ -30,6 +30,8 @@ pub const MAX_USER_DATA_BYTES: usize = 256 << 10;
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 #[x_kube(validation = Rule::new("!(has(self.userData) && has(self.userDataSecretRef))").message("give userData or userDataSecretRef, not both"))]
+#[x_kube(validation = Rule::new("has(self.name) == has(oldSelf.name)").message("name is immutable"))]
+#[x_kube(validation = Rule::new("has(self.providerRef) == has(oldSelf.providerRef)").message("providerRef is immutable"))]
 pub struct MachineSpec {
     /// The MachineProvider. Without a namespace it is looked for in the Machine's, and then in the operator's.
     /// Defaults to the one called `default`, or the only one. Immutable.

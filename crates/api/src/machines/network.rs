@@ -24,15 +24,17 @@ use crate::condition::{Conditions, has_conditions};
 #[kube(printcolumn(name = "Free", type_ = "integer", json_path = ".status.availableAddresses"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("(has(self.vlan) ? self.vlan.id : 0) == (has(oldSelf.vlan) ? oldSelf.vlan.id : 0)").message("the VLAN is immutable"))]
 pub struct NetworkConfigurationSpec {
-    /// Its addresses. With `subnets`, only those are handed out.
-    #[schemars(regex(pattern = CIDR))]
+    /// Its addresses. With `subnets`, only those are handed out. Immutable.
+    #[schemars(length(max = 18), regex(pattern = CIDR))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("is immutable"))]
     pub cidr: String,
     /// The default route. It is never handed out.
     #[schemars(regex(pattern = IPV4))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gateway: Option<String>,
-    /// Defaults to untagged.
+    /// Defaults to untagged. Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vlan: Option<Vlan>,
     /// Parts of `cidr` that do not overlap.

@@ -8,12 +8,12 @@ use drover_api::condition::Finding;
 use drover_api::machines::machine::ResolvedInterface;
 use drover_api::machines::network::NetworkConfigurationStatus;
 use drover_api::machines::{Machine, NetworkConfiguration, NetworkNamespace, READY, RESOURCE_READY, ReadyStatus};
-use drover_runtime::{Next, Problem, Reconciler, key};
+use drover_runtime::{Next, Problem, Reconciler, key, wake};
 use futures::StreamExt;
 use futures::stream::select_all;
 
 use self::rules::Rules;
-use crate::context::{Context, FINALIZER, Result, wake};
+use crate::context::{Context, FINALIZER, Result};
 
 const EXHAUSTED: &str = "Exhausted";
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use drover_api::machines::network::Isolation;
-use drover_api::machines::{NetworkConfiguration, NetworkNamespace};
+use drover_api::machines::{NetworkConfiguration, NetworkNamespace, READY};
 use drover_runtime::{Problem, key};
 use kube::{Resource, ResourceExt};
 
@@ -22,6 +22,11 @@ fn is_older<K: Resource>(a: &K, b: &K) -> bool {
 
 fn overlaps(a: &str, b: &str) -> bool {
     cidr(a).is_ok_and(|a| cidr(b).is_ok_and(|b| overlap(a, b)))
+}
+
+/// Its VLAN and range never change, so the verdict on those stands through any edit.
+fn has_lost(network: &NetworkConfiguration) -> bool {
+    matches!(network.status.as_ref().and_then(|status| status.conditions.reason(READY)), Some("Overlap" | "VlanShared"))
 }
 
 impl Rules {
@@ -51,7 +56,7 @@ impl Rules {
     /// Whether a VLAN is closed to interfaces that have no network.
     pub fn is_walled(&self, vlan: u16) -> bool {
         let claims = |it: &Arc<NetworkConfiguration>| {
-            it.spec.vlan_id() == vlan && self.wall(it).is_some() && super::is_usable(it)
+            vlan != 0 && it.spec.vlan_id() == vlan && self.wall(it).is_some() && !has_lost(it)
         };
         self.networks.iter().any(claims)
     }
@@ -65,7 +70,7 @@ impl Rules {
             ));
         }
         // One that has lost a conflict of its own claims nothing.
-        let rivals = self.networks.iter().filter(|other| is_older(&***other, network) && !super::is_refused(other));
+        let rivals = self.networks.iter().filter(|other| is_older(&***other, network) && !has_lost(other));
         for other in rivals {
             let (is_on_vlan, is_beside) =
                 (other.spec.vlan_id() == vlan, other.metadata.namespace == network.metadata.namespace);

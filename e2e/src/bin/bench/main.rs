@@ -4,6 +4,7 @@
 #![allow(clippy::panic, clippy::unwrap_used, clippy::expect_used)]
 
 mod arbiter;
+mod backup;
 mod drain;
 mod fleet;
 mod ha;
@@ -27,6 +28,7 @@ async fn main() {
     let (name, choices) = arguments.split_first().expect("usage: bench NAME [SCENARIO...]");
     let rows = match name.as_str() {
         "arbiter" => arbiter::run().await,
+        "backup" => backup::run(),
         "drain" => drain::run(choices).await,
         "fleet" => fleet::run().await,
         "ha" => ha::run(),
@@ -35,7 +37,7 @@ async fn main() {
         "machines" => machines::run(),
         "nova" => nova::run(),
         _ => panic!(
-            "there is no benchmark {name}; there are arbiter, drain, fleet, ha, host, keystone, machines and nova"
+            "there is no benchmark {name}; there are arbiter, backup, drain, fleet, ha, host, keystone, machines and nova"
         ),
     };
 

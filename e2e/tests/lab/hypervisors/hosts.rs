@@ -83,13 +83,12 @@ fn metrics_count_a_drain() {
     assert_eq!(completed(), before + 1);
 
     // Every series that an alert or the dashboard reads is one that exists.
-    sh!("lab start arbiter-controller");
-    until("it is ready", || attempt!("busybox wget -qO- http://127.0.0.1:8084/readyz").code == 0);
-    let served = [8081, 8082, 8084].map(metrics).concat();
-    sh!("lab kill arbiter-controller");
+    sh!("lab start arbiter-controller; lab start cluster-controller");
     for name in sh!("grep -ohE 'drover_[a-z_]+' deploy/chart/files/* | sort -u").lines() {
-        assert!(served.contains(name), "{name}");
+        let served = |port| attempt!("busybox wget -qO- http://127.0.0.1:{port}/metrics").stdout.contains(name);
+        until(name, || [8081, 8082, 8084, 8086].into_iter().any(served));
     }
+    sh!("lab kill arbiter-controller; lab kill cluster-controller");
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn guests_of_one_name_run_on_two_hosts_and_their_objects_never_collide() {
     xkvm("b-c", "a");
     xkvm(&"x".repeat(63), "a");
     becomes(&9, || listed("").split(' ').filter(|name| (1..=63).contains(&name.len())).count());
-    sh!("kubectl --namespace red delete xkvm webserver --cascade foreground");
+    sh!("kubectl --namespace red delete xkvm webserver --cascade=foreground");
     becomes("", || of("libvirt-host1"));
     assert_eq!(m.lab.domains("hv1"), [""; 0]);
 }

@@ -27,7 +27,8 @@ fn no_address_is_handed_out_twice_and_running_out_is_reported() {
         }
     }
     let address = |name: &str| {
-        m.await_ready(name).is_empty().then(String::new).unwrap_or(text(&m.status(name)["ipAddresses"][0]))
+        m.await_ready(name);
+        text(&m.status(name)["ipAddresses"][0])
     };
     assert_eq!(BTreeSet::from(names.map(address)), (2..=6).map(|last| format!("10.1.0.{last}")).collect());
     m.create("f", &on("default", "small"));
@@ -65,5 +66,9 @@ fn an_isolated_network_keeps_its_vlan_and_its_guest_list() {
     let port = m.virsh("blue/guest", "domiflist", "| grep -o 'vnet[0-9]*'");
     assert_eq!(sh!("lab on {host} ovs-vsctl get Port {port} tag"), "120");
     allow(json!([]));
-    becomes(&format!("{port} down"), || m.virsh("blue/guest", "domif-getlink", &port));
+    let link = || m.virsh("blue/guest", "domif-getlink", &port);
+    becomes(&format!("{port} down"), link);
+    m.edit("blue/guest", &json!({"network": {"interfaces": [{"name": "eth0", "vlan": 101}]}}));
+    m.await_reason("blue/guest", "RestartRequired", "SpecChanged");
+    assert_eq!(link(), format!("{port} down"));
 }

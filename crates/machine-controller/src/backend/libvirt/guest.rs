@@ -74,6 +74,15 @@ pub fn describe(job: &Job, status: &MachineStatus) -> Guest {
         owner: Some(owner),
         disks: blueprint.disks.iter().map(disk).collect(),
         folder: blueprint.storage.clone(),
+        other_folders: job
+            .provider
+            .spec
+            .storage
+            .available_storage
+            .iter()
+            .filter_map(|it| it.path.clone())
+            .filter(|_| status.created)
+            .collect(),
         seed: job.seed.cloned().unwrap_or_default(),
         description: spec.description.as_ref().map(printable).unwrap_or_default(),
         tags: spec.tags.iter().map(|(key, value)| (printable(key), printable(value))).collect(),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use drover_api::machines::application::Asset;
-use drover_api::machines::{Application, Image, MachineProvider};
+use drover_api::machines::{Application, Image, MachineProvider, READY};
 use drover_fleet::HostView;
 use drover_rpc::v1::{self, Download};
 use drover_runtime::{Problem, key};
@@ -47,6 +47,13 @@ pub fn progress(view: &HostView, image: &v1::Image) -> Result<Option<String>> {
     }
 }
 
+fn is_invalid(application: &Application) -> bool {
+    application
+        .status
+        .as_ref()
+        .is_none_or(|status| status.conditions.reason(READY) == Some("Invalid") && status.ready_machines == 0)
+}
+
 impl Libvirt<'_> {
     fn assets(&self, application: &Application, provider: &MachineProvider) -> Result<Vec<v1::Image>> {
         let folder = default_storage(&self.complete(provider))?;
@@ -84,7 +91,7 @@ impl Libvirt<'_> {
                 disk.image.iter().for_each(|image| add(provider, guest::image(&disk.storage, image)));
             }
         }
-        for application in self.context.applications.all() {
+        for application in self.context.applications.all().into_iter().filter(|it| !is_invalid(it)) {
             if let Ok(provider) = self
                 .context
                 .find_provider(&application.namespace().unwrap_or_default(), application.spec.provider_ref.as_ref())

@@ -211,6 +211,8 @@ impl Backend for Libvirt<'_> {
                 "No host has disks of a Machine of this name; unset restore to start afresh",
             )
         })?;
+        // So that none of them can be made anew, if it is purged meanwhile or looked for in another place.
+        status.disk_bytes = found.disk_bytes.into_iter().collect();
         // Above any epoch that a forgotten copy of the deleted guest can have.
         (status.machine_id, status.host, status.epoch) =
             (Some(found.id), Some(host.name_any()), found.removed_unix_seconds as u32);

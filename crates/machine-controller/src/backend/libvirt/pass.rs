@@ -21,8 +21,8 @@ use super::{Libvirt, guest, images, problem};
 use crate::backend::{Job, Power, Sighting, State};
 use crate::context::Result;
 
-/// How long a host's no stands.
-const REFUSAL_KEPT: Duration = Duration::from_secs(15);
+/// How long a host's no stands. The last host to say it is asked all along, so a cure there shows at once.
+const REFUSAL_KEPT: Duration = Duration::from_mins(10);
 /// Between tries to start a guest or to shut it down. Each try causes events, which would cause the next at once.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -176,7 +176,9 @@ impl<'a> Pass<'a> {
     /// The hosts that were proved to have its disks. A dead host's status keeps the proof.
     fn sharers(&self) -> Vec<Arc<Hypervisor>> {
         let hypervisors = &self.libvirt.watches.hypervisors;
-        let fenced = hypervisors.filter(Hypervisor::is_off);
+        // An older fence's proof is of the disks that it had then.
+        let fenced = hypervisors
+            .filter(|host| host.is_off() && (!self.status.created || host.metadata.name == self.status.host));
         let groups = fenced.iter().flat_map(|host| &host.status).flat_map(|status| &status.shared_disks);
         let names =
             groups.filter(|group| group.instances.iter().any(|id| id == self.job.id)).flat_map(|group| &group.hosts);
@@ -216,12 +218,15 @@ impl<'a> Pass<'a> {
     /// The host that it was placed on will not have it, and has not defined it.
     async fn give_up(&mut self, view: &HostView, blocker: Blocker) -> Result<Sighting> {
         let message = format!("{}: {}", view.name, blocker.message);
-        self.remember(|memory| memory.refusals.insert(view.name.clone(), (Instant::now(), blocker)));
-        let is_restored = self.job.machine.spec.restore && !self.has_data();
+        // Placement sees for itself when these pass.
+        if !["Closed", "NotEnoughMemory", "AntiAffinity", "NameClash", "HostUnavailable"].contains(&&*blocker.reason) {
+            self.remember(|memory| memory.refusals.insert(view.name.clone(), (Instant::now(), blocker)));
+        }
         let hosts = if self.has_data() { self.sharers() } else { self.libvirt.hosts_of(self.job.provider) };
-        let Some(Ok(other)) = (!is_restored).then(|| self.choose(&hosts)) else {
-            let why = self.choose(&hosts).err().filter(|_| !is_restored && !hosts.is_empty());
-            return Ok(Sighting::Waiting("Unschedulable", why.unwrap_or(message)));
+        let other = match self.choose(&hosts) {
+            Ok(other) if other != view.name => other,
+            Err(why) if !hosts.is_empty() => return Ok(Sighting::Waiting("Unschedulable", why)),
+            _ => return Ok(Sighting::Waiting("Unschedulable", message)),
         };
         let request = RemoveGuestRequest {
             guest: Some(self.guest()),
@@ -246,15 +251,16 @@ impl<'a> Pass<'a> {
         let progress = |disk: &drover_rpc::v1::Disk| {
             disk.base().filter(|_| !disk.must_exist).map_or(Ok(None), |it| images::progress(view, &it))
         };
-        // An image that will not come must not keep a guest from being stopped.
-        if !is_on && seen.is_some_and(Instance::is_active) {
-            guest.disks.retain(|disk| progress(disk) == Ok(None));
-        }
-        match guest.disks.iter().map(progress).find(|it| *it != Ok(None)) {
-            Some(Ok(news)) => return Ok(Sighting::Waiting("Downloading", news.unwrap_or_default())),
-            Some(Err(failed)) => return Ok(Sighting::Waiting("DownloadFailed", failed.message)),
-            None => {}
-        }
+        let download = guest.disks.iter().map(progress).find(|it| *it != Ok(None)).map(|news| match news {
+            Ok(news) => Sighting::Waiting("Downloading", news.unwrap_or_default()),
+            Err(failed) => Sighting::Waiting("DownloadFailed", failed.message),
+        });
+        // An image that will not come must not keep a running guest from being stopped, or cut off from a network.
+        guest.disks.retain(|disk| progress(disk) == Ok(None));
+        let download = match download {
+            Some(waiting) if !seen.is_some_and(Instance::is_active) => return Ok(waiting),
+            download => download.filter(|_| is_on),
+        };
 
         let request = EnsureGuestRequest {
             guest: Some(guest),
@@ -282,7 +288,7 @@ impl<'a> Pass<'a> {
             (InstanceState::Paused, _) => State::Paused,
             _ => State::Running,
         };
-        Ok(Sighting::Present { state, needs_restart })
+        Ok(download.unwrap_or(Sighting::Present { state, needs_restart }))
     }
 
     /// Asks the agent only if the request or the guest has changed.
@@ -311,7 +317,9 @@ impl<'a> Pass<'a> {
             Ok(seen) => seen,
         };
         // Deleting its Hypervisor is how an operator lets go of a host that will never return.
-        let Some(host) = self.home().map(|home| home.name_any()) else { return Ok(Sighting::Absent) };
+        let Some(host) = self.home().map(|home| home.name_any()) else {
+            return self.status.host.as_ref().map_or(Ok(Sighting::Absent), |_| self.absent());
+        };
         let request = RemoveGuestRequest {
             guest: Some(self.guest()),
             power: guest::power(self.job.power),

@@ -1,5 +1,6 @@
 //! The Domain, Volumes and Pools of each Machine. Their names tell providers apart, while libvirt keeps the plain one.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -12,16 +13,19 @@ use drover_api::machines::machine::PowerState;
 use drover_api::machines::provider::{NamingStrategy, ProviderType};
 use drover_api::machines::{Machine, MachineProvider, READY, RESOURCE_READY, ReadyStatus};
 use drover_api::naming;
-use drover_runtime::{Cache, Namespaces, Next, Object, Problem, Reconciler, Reported, key, owners};
+use drover_runtime::{Cache, Namespaces, Next, Object, Problem, Reconciler, Reported, edits, key, owners, wake};
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
 use kube::core::object::{HasSpec, HasStatus};
 use tracing::warn;
 
-use crate::context::{Context, Result, wake};
+use crate::context::{Context, Result};
 
 /// They are only for people, so they wait until a burst of Machines has its guests.
 const DELAY: std::time::Duration = std::time::Duration::from_millis(300);
+
+/// On a Domain: a digest of the records that its Machine had when the others were last removed.
+const SIBLINGS_ANNOTATION: &str = "libvirt.nourspeed.io/siblings";
 
 pub struct Records {
     domains: Cache<Domain>,
@@ -83,7 +87,7 @@ impl Records {
     pub async fn run(&self, context: &Context) {
         let changed = stream::select_all([
             context.machines.changes().map(|machine| key(&*machine)).boxed(),
-            wake(crate::context::edits(&context.providers), &context.machines, |_| true),
+            wake(edits(&context.providers), &context.machines, |_| true),
             self.domains.changes().flat_map(|it| stream::iter(owners::<Machine>(&*it))).boxed(),
             self.volumes.changes().flat_map(|it| stream::iter(owners::<Machine>(&*it))).boxed(),
             self.pools.changes().flat_map(|it| stream::iter(owners::<Machine>(&*it))).boxed(),
@@ -93,6 +97,7 @@ impl Records {
             for machine in
                 std::collections::BTreeSet::from_iter(names).iter().filter_map(|name| context.machines.get(name))
             {
+                tokio::task::yield_now().await;
                 if let Err(error @ Problem { reason: Some(_), .. }) = self.keep(context, &machine).await {
                     warn!(name = key(&*machine), %error, "cannot write a Machine's Domain, Volumes or Pools");
                 }
@@ -150,9 +155,24 @@ impl Records {
         };
         let domain = Domain::new(&blueprint.name, DomainSpec { for_provider, host: host.clone() });
         let domain = keeper.keep(&self.domains, None, None, domain).await?;
+        // Looking for others means reading every record, so it is done only when ours have changed.
+        let uids = domain
+            .iter()
+            .map(|it| it.uid())
+            .chain(volumes.iter().map(|it| it.uid()))
+            .chain(pools.iter().map(|it| it.uid()));
+        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(uids.collect::<Vec<_>>()).to_string();
+        if domain.as_ref().is_some_and(|it| it.annotations().get(SIBLINGS_ANNOTATION) == Some(&digest)) {
+            return Ok(());
+        }
         self.domains.prune(machine, domain.as_slice()).await?;
         self.volumes.prune(machine, &volumes).await?;
         self.pools.prune(machine, &pools).await?;
+        if let Some(domain) = domain {
+            self.domains
+                .patch_metadata(&domain, serde_json::json!({"annotations": {SIBLINGS_ANNOTATION: digest}}))
+                .await?;
+        }
         Ok(())
     }
 }

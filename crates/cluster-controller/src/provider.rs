@@ -1,0 +1,136 @@
+//! The KubernetesProvider reconciler, and what a provider's spec means.
+
+use std::fmt;
+use std::sync::Arc;
+
+use drover_api::clusters::provider::{KubernetesProviderSpec, Manifest};
+use drover_api::clusters::{KubernetesCluster, KubernetesProvider};
+use drover_api::condition::Finding;
+use drover_api::machines::{READY, RESOURCE_READY, ReadyStatus};
+use drover_runtime::{Next, Problem, Reconciler};
+use ipnet::Ipv4Net;
+use kube::ResourceExt;
+
+use crate::context::{Context, Result, invalid};
+
+const OLDEST_MINOR: u32 = 26;
+
+/// Of Kubernetes 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub minor: u32,
+    pub patch: u32,
+}
+
+impl Version {
+    pub fn parse(text: &str) -> Result<Self> {
+        let parts = text.trim_start_matches('v').strip_prefix("1.").and_then(|rest| rest.split_once('.'));
+        let version =
+            parts.and_then(|(minor, patch)| Some(Self { minor: minor.parse().ok()?, patch: patch.parse().ok()? }));
+        version
+            .filter(|it| it.minor >= OLDEST_MINOR)
+            .ok_or_else(|| invalid(format!("{text} is not a version from 1.{OLDEST_MINOR}.0 on")))
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "1.{}.{}", self.minor, self.patch)
+    }
+}
+
+pub fn version(spec: &KubernetesProviderSpec) -> &str {
+    spec.cluster.version.as_ref().unwrap_or(&spec.version)
+}
+
+/// The pods' and the Services'.
+pub fn ranges(spec: &KubernetesProviderSpec) -> [&str; 2] {
+    [
+        spec.network.pod_cidr.as_deref().unwrap_or("10.244.0.0/16"),
+        spec.network.service_cidr.as_deref().unwrap_or("10.96.0.0/12"),
+    ]
+}
+
+/// In the order in which they are applied.
+pub fn chosen_manifests(spec: &KubernetesProviderSpec) -> Result<Vec<&Manifest>> {
+    let ingress = spec
+        .addons
+        .ingress_controller
+        .as_ref()
+        .filter(|it| it.enabled)
+        .map(|it| it.type_.as_deref().unwrap_or("ingress"));
+    let storage = spec.addons.storage.as_ref().filter(|it| it.enabled).map(|_| "storage");
+    let find = |name| {
+        let found = spec.manifests.iter().find(|manifest| manifest.name == name);
+        found.ok_or_else(|| {
+            invalid(format!("The provider's manifests lack {name}; add one with a configMap, or a url and sha256"))
+        })
+    };
+    let chosen = [spec.network.cni.as_deref(), storage, ingress].into_iter().flatten().map(find);
+    chosen.chain(spec.manifests.iter().filter(|manifest| manifest.always).map(Ok)).collect()
+}
+
+pub fn validate(spec: &KubernetesProviderSpec) -> Result<()> {
+    Version::parse(version(spec))?;
+    if spec.cluster.api_server.admission_plugins.iter().any(|it| it == "PodSecurityPolicy") {
+        return Err(invalid(
+            "PodSecurityPolicy was removed in 1.25, and an API server with it does not start; use PodSecurity",
+        ));
+    }
+    let [pods, services] =
+        ranges(spec).map(|text| text.parse::<Ipv4Net>().map_err(|_| invalid(format!("{text} is not a CIDR"))));
+    let (pods, services) = (pods?, services?);
+    // Each node gets a /24, and kubeadm refuses the rest.
+    if pods.contains(&services)
+        || services.contains(&pods)
+        || !(8..=23).contains(&pods.prefix_len())
+        || !(12..=28).contains(&services.prefix_len())
+    {
+        return Err(invalid("podCIDR must be a /8 to /23 and serviceCIDR a /12 to /28, and they must not overlap"));
+    }
+    chosen_manifests(spec).map(drop)
+}
+
+/// The one that a cluster has had so far, or else the one that its spec means.
+pub fn of(context: &Context, cluster: &KubernetesCluster) -> Result<Arc<KubernetesProvider>> {
+    let (namespace, data) = (cluster.namespace().unwrap_or_default(), &cluster.spec.data);
+    let pinned = cluster.status.as_ref().and_then(|status| status.provider.as_ref());
+    let mut usable = context.providers.filter(|it| {
+        pinned.is_none_or(|name| *name == drover_runtime::key(it))
+            && (it.metadata.namespace == cluster.metadata.namespace
+                || it.spec.allowed_namespaces.iter().any(|it| it == "*" || *it == namespace))
+    });
+    // Or any tenant could offer a provider to all, and so choose others' images and add-ons.
+    usable.retain(|it| {
+        [&namespace, &context.runtime.namespace]
+            .into_iter()
+            .chain(&context.limits.provider_namespace)
+            .any(|place| it.metadata.namespace.as_ref() == Some(place))
+    });
+    usable.sort_by_key(|it| it.metadata.namespace != cluster.metadata.namespace);
+    let named = usable.iter().find(|it| pinned.is_some() || it.metadata.name == data.provider).cloned();
+    usable.retain(|it| data.region.is_none() || it.spec.region == data.region);
+    named.or_else(|| <[_; 1]>::try_from(usable).ok().map(|[only]| only)).ok_or_else(|| {
+        Problem::new("ProviderNotFound", "No KubernetesProvider that this namespace may use has the name in data.provider, or is the only one of the region")
+    })
+}
+
+pub async fn run(context: &Context) {
+    context.runtime.reconcile(&Providers, &context.providers, futures::stream::pending()).await;
+}
+
+struct Providers;
+
+impl Reconciler for Providers {
+    type Object = KubernetesProvider;
+    type Error = Problem;
+
+    const HEADLINE: &'static str = READY;
+    const ROUTINE: &'static [&'static str] = &[RESOURCE_READY];
+
+    async fn reconcile(&self, provider: &KubernetesProvider, status: &mut ReadyStatus) -> Result<Next> {
+        let ready = Finding::yes(RESOURCE_READY, "Clusters can use it");
+        status.conditions.set(READY, validate(&provider.spec).map_or_else(Finding::from, |()| ready));
+        Ok(Next::OnChange)
+    }
+}

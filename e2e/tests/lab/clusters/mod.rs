@@ -1,0 +1,3 @@
+mod backups;
+mod shared_ip;
+mod stacks;
