@@ -76,6 +76,8 @@ controllers:
   machine:
     # The namespaces whose libvirt providers count, besides the release's. Whoever writes one can use the hosts.
     providerNamespaces: []
+    # Grants what a KubeVirt provider needs to run VMs in this same cluster.
+    localKubevirt: false
   cluster:
     # The CIDRs that shared addresses come from, and those that they may lead to. Without both, there are none.
     sharedIPRanges: []

@@ -36,9 +36,9 @@ pub fn tiny(extra: &Value) -> Value {
 
 impl Machines {
     pub fn clean() -> Self {
-        sh!("for name in hv1 hv2 hv3 hv{{1,2,3}}/agent machine-controller images; do lab signal CONT $name || lab start $name; done
+        sh!("for name in hv1 hv2 hv3 hv{{1,2,3}}/agent machine-controller images proxmox; do lab signal CONT $name || lab start $name; done
              kubectl delete --all-namespaces --all applications,xkvms,machines --timeout 2m
-             kubectl delete --all-namespaces --all netconf,netns,machineclasses,machineproviders --timeout 1m
+             kubectl delete --all-namespaces --all netconf,netns,machineclasses,machineproviders,pxc,kvc --timeout 1m
              kubectl patch hypervisor hv1 hv2 hv3 --type merge --patch '{{\"spec\": {{\"allowedProjects\": []}}}}'
              for name in red blue; do kubectl get namespace $name || kubectl create namespace $name; done
              # So that they forget the images, which are about to be removed.

@@ -45,8 +45,11 @@ node() {
     [[ -e $lab/images/node.tar ]] || build_node_image
     prepare_node "$name"
     echo "$name" >>"$lab/nodes"
+    echo "10.77.0.$2 $name" >>"$lab/$name/etc/hosts"
     start_node "$name" "$repo/hack/lab.d/own-cgroup" "$lab" "$name"
     await in_hub ip link add "node$2" master mgmt up type veth peer eth0 netns "$(pid_of "$name")"
+    # A node reaches itself through the shared address.
+    in_hub bridge link set dev "node$2" hairpin on
     printf '%s\n' 'link set eth0 up' "address add 10.77.0.$2/26 dev eth0" "route add default via $hub_address" | on "$name" ip -batch -
     for path in $(jq -r '.write_files[].path' <<<"$data"); do
         jq -j --arg path "$path" '.write_files[] | select(.path == $path).content' <<<"$data" | install -Dm 600 /dev/stdin "$lab/$name$path"

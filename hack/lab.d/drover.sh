@@ -50,7 +50,7 @@ start_drover() {
     certificate drover-ca "$lab/pki/ca"
     certificate client "$lab/pki/client" "$lab/pki/ca" DNS:client.drover.internal
     in_hub helm template drover "$repo/deploy/chart" --namespace drover-system --show-only 'templates/*rbac.yaml' \
-        --set openstack.secret="$(! has nova || echo clouds)" |
+        --set controllers.machine.localKubevirt=true,openstack.secret="$(! has nova || echo clouds)" |
         k apply --server-side -f - >/dev/null
     if has nova; then
         k --namespace drover-system create configmap drover-hypervisor-config >/dev/null \

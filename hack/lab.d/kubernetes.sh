@@ -83,6 +83,7 @@ restart_apiserver() {
 
 install_crds() {
     k apply --server-side -f "$repo/deploy/chart/crds" >/dev/null
+    if has machines; then install_kubevirt; fi
     await k wait --for condition=Established crd --all
 }
 

@@ -1,9 +1,39 @@
 # shellcheck shell=bash disable=SC2154
 # A web server for images, and a provider for the three hosts. Guests' VLANs run over br-phy and the hub's switch.
+# Also stand-ins for Proxmox and KubeVirt.
 
 images_url=http://$hub_address:8000
 
 start_images() { spawn hub images busybox httpd -f -vv -p "$hub_address:8000" -h "$lab/images.d"; }
+
+start_proxmox() {
+    spawn hub proxmox /usr/bin/python3 -B "$repo/hack/lab.d/proxmox.py" "$hub_address" "$lab/proxmox"
+    await on hub curl --cacert "$lab/proxmox/ca.crt" "https://$hub_address:8006"
+}
+
+# KubeVirt's kinds under its own schemas, with none of its controllers.
+install_kubevirt() {
+    local kind
+    for kind in VirtualMachine VirtualMachineInstance; do
+        cat <<END
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: ${kind,,}s.kubevirt.io}
+spec:
+  group: kubevirt.io
+  scope: Namespaced
+  names: {kind: $kind, plural: ${kind,,}s}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      schema:
+$(sed 's/^/        /' "$tools/kubevirt/${kind,,}.yaml")
+END
+    done | k apply --server-side -f - >/dev/null
+}
 
 install_machines() {
     [[ -e $tools/linux.qcow2 ]] || die "the part machines needs hack/setup all"
@@ -11,6 +41,10 @@ install_machines() {
     assemble_guest "$lab/images.d/tiny.img" 4 1
     ln -s "$tools/linux.qcow2" "$lab/images.d"
     start_images
+    mkdir "$lab/proxmox"
+    certificate proxmox-ca "$lab/proxmox/ca"
+    certificate proxmox "$lab/proxmox/server" "$lab/proxmox/ca" "IP:$hub_address"
+    start_proxmox
     cat >"$lab/provider.yaml" <<END
 apiVersion: vitistack.io/v1alpha1
 kind: MachineProvider

@@ -8,6 +8,7 @@ use drover_api::machines::{
     Application, Machine, MachineClass, MachineProvider, NetworkConfiguration, NetworkNamespace, Reference,
 };
 use drover_runtime::{Cache, Namespaces, Problem, Runtime, Secrets, key, key_in};
+use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 
 use crate::network::addresses::Ledger;
@@ -65,16 +66,15 @@ impl Context {
         self.namespaces.manages(&machine.namespace().unwrap_or_default())
     }
 
-    /// A libvirt provider reaches the hosts, so a tenant's does not count.
+    /// A provider with no login of its own works with ours, so a tenant's does not count.
     pub fn require_trusted(&self, provider: &MachineProvider) -> Result<()> {
-        if provider.spec.type_ != ProviderType::Libvirt
-            || self.operator_namespaces.contains(&provider.namespace().unwrap_or_default())
-        {
+        let has_login = provider.spec.type_ != ProviderType::Libvirt && provider.spec.authentication.is_some();
+        if has_login || self.operator_namespaces.contains(&provider.namespace().unwrap_or_default()) {
             return Ok(());
         }
         Err(Problem::new(
             "NotAllowed",
-            format!("A libvirt provider counts only in {}", self.operator_namespaces.join(" or ")),
+            format!("A provider with no login of its own counts only in {}", self.operator_namespaces.join(" or ")),
         ))
     }
 
@@ -100,6 +100,23 @@ impl Context {
             )
         })?;
         self.admit(namespace, &found).map(|()| found)
+    }
+
+    /// The Secret with a provider's login, which must be of the `kind` given.
+    pub async fn login(&self, provider: &MachineProvider, kind: &str) -> Result<Arc<Secret>> {
+        let (namespace, given) = (
+            provider.namespace().unwrap_or_default(),
+            provider.spec.authentication.as_ref().filter(|it| it.type_ == kind),
+        );
+        let reference = &given
+            .ok_or_else(|| Problem::new("Invalid", format!("The provider needs authentication of the type {kind}")))?
+            .credentials_ref;
+        if reference.namespace.as_ref().is_some_and(|other| *other != namespace) {
+            return Err(Problem::new("NotAllowed", "credentialsRef must be in the provider's own namespace"));
+        }
+        let secret = self.secrets.get(&namespace, &reference.name).await?;
+        secret
+            .ok_or_else(|| Problem::new("SecretNotFound", format!("There is no Secret {namespace}/{}", reference.name)))
     }
 
     pub fn admit(&self, namespace: &str, provider: &MachineProvider) -> Result<()> {

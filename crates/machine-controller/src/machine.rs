@@ -44,6 +44,7 @@ pub async fn run(context: &Context, backends: &Backends<'_>) {
         edits(&context.providers),
         edits(&context.networks),
         edits(&context.segments),
+        backends.edits(),
     ]);
     let freed = stream::select(gone, context.networks.changes().map(drop));
     let wake = select_all([
@@ -98,8 +99,22 @@ impl Reconciler for Machines<'_> {
         let (Some(id), Some(blueprint)) = (status.machine_id.clone(), status.resolved.clone()) else {
             return Ok(Next::OnChange);
         };
-        let (backend, power) = (self.backends.of(&provider), power(machine, &provider, status));
-        let job = Job { machine, provider: &provider, id: &id, blueprint: &blueprint, seed: seed.as_ref(), power };
+        let stop_timeout = machine
+            .spec
+            .stop_timeout
+            .as_ref()
+            .or(provider.spec.stop_timeout.as_ref())
+            .map_or(STOP_TIMEOUT, Interval::get);
+        let (backend, power) = (self.backends.of(&provider), power(machine, stop_timeout, status));
+        let job = Job {
+            machine,
+            provider: &provider,
+            id: &id,
+            blueprint: &blueprint,
+            seed: seed.as_ref(),
+            power,
+            stop_timeout,
+        };
         let sighting = if is_deleted {
             status.phase = Some(Phase::Terminating);
             backend.remove(&job, status).await
@@ -192,13 +207,11 @@ impl Machines<'_> {
     }
 }
 
-fn power(machine: &Machine, provider: &MachineProvider, status: &mut MachineStatus) -> Power {
+fn power(machine: &Machine, patience: Duration, status: &mut MachineStatus) -> Power {
     if machine.metadata.deletion_timestamp.is_none() && machine.spec.power_state != Some(PowerState::Stopped) {
         status.stopping_since = None;
         return Power::On;
     }
-    let patience =
-        machine.spec.stop_timeout.as_ref().or(provider.spec.stop_timeout.as_ref()).map_or(STOP_TIMEOUT, Interval::get);
     let waited = status.stopping_since.as_ref().map(|since| since.0.duration_until(Timestamp::now()).unsigned_abs());
     if waited.unwrap_or_default() >= patience { Power::Off } else { Power::ShutDown }
 }

@@ -1,7 +1,7 @@
 //! Runs virtual machines that are declared as objects.
 //!
 //! ```text
-//! Application or XKvm -> Machine -> blueprint (class, provider, networks) -> backend -> agent
+//! Application or XKvm -> Machine -> blueprint (class, provider, networks) -> backend -> agent, Proxmox or KubeVirt
 //!                                                                              \-> Pool, Volume, Domain
 //! ```
 
@@ -18,18 +18,20 @@ mod xkvm;
 
 use clap::Parser;
 use drover_rpc::credentials::CredentialFlags;
-use drover_runtime::{NamespaceFlags, Namespaces, Runtime, RuntimeFlags};
+use drover_runtime::{Egress, NamespaceFlags, Namespaces, Runtime, RuntimeFlags};
 
 use crate::backend::Backends;
 use crate::context::Context;
 
-/// Runs Machines on the fleet.
+/// Runs Machines on the fleet, on Proxmox and on KubeVirt.
 #[derive(Parser)]
 #[command(version)]
 struct Flags {
     /// A namespace whose libvirt providers count, besides the controller's own. Can be repeated.
     #[arg(long, value_name = "NAMESPACE")]
     provider_namespace: Vec<String>,
+    #[command(flatten)]
+    egress: Egress,
     #[command(flatten)]
     runtime: RuntimeFlags,
     #[command(flatten)]
@@ -45,12 +47,17 @@ async fn main() -> anyhow::Result<()> {
     let namespaces = Namespaces::watch(&mut runtime, NamespaceFlags::default()).await;
     let context = &Box::pin(Context::fill(runtime.clone(), &namespaces, flags.provider_namespace)).await;
     let watches = Box::pin(backend::libvirt::Watches::fill(&runtime, &namespaces)).await;
+    let (proxmox_configs, kubevirt_configs) = tokio::join!(namespaces.cache(), namespaces.cache());
 
     let work = async |term| {
         context.addresses.load(&context.machines.all());
-        let backends = &Backends { libvirt: backend::libvirt::Libvirt::new(context, watches, credentials, term) };
+        let backends = &Backends {
+            libvirt: backend::libvirt::Libvirt::new(context, watches, credentials, term),
+            proxmox: backend::proxmox::Proxmox::new(context, proxmox_configs, flags.egress),
+            kubevirt: backend::kubevirt::KubeVirt::new(context, kubevirt_configs, flags.egress),
+        };
         tokio::join!(
-            backends.run(),
+            backends.run(context),
             machine::run(context, backends),
             provider::run(context, backends),
             application::run(context, backends),

@@ -3,6 +3,7 @@
 pub mod credentials;
 mod messages;
 pub mod room;
+pub mod seed;
 pub mod tls;
 
 #[allow(clippy::pedantic, clippy::large_enum_variant)]

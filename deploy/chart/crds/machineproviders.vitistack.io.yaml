@@ -282,7 +282,9 @@ spec:
                     type: string
                 type: object
               type:
-                description: A `libvirt` provider counts only in the operator's namespaces. Immutable.
+                description: >-
+                  A `libvirt` provider, and a `kubevirt` one with no kubeconfig, count only in
+                  the operator's namespaces. Immutable.
                 enum:
                 - libvirt
                 - proxmox

@@ -78,5 +78,5 @@ applicationcredentials, domains, endpoints, groups, projects, regions, roleassig
 {{- end }}
 
 {{- define "drover.vitistackKinds" -}}
-controlplanevirtualsharedips, etcdbackups, kubernetesclusters, kubernetesproviders, machines, networkconfigurations, networknamespaces, vitistacks
+controlplanevirtualsharedips, etcdbackups, kubernetesclusters, kubernetesproviders, kubevirtconfigs, machines, networkconfigurations, networknamespaces, proxmoxconfigs, vitistacks
 {{- end }}

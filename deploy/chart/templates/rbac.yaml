@@ -34,12 +34,21 @@
 - {apiGroups: [nourspeed.io], resources: [xkvms/finalizers], verbs: [update]}
 - {apiGroups: [vitistack.io], resources: [machines], verbs: [list, watch, create, update, patch, delete]}
 - {apiGroups: [vitistack.io], resources: [machineproviders, networkconfigurations], verbs: [list, watch, patch]}
-- {apiGroups: [vitistack.io], resources: [machineclasses, networknamespaces], verbs: [list, watch]}
-- {apiGroups: [vitistack.io], resources: [machines/status, machineclasses/status, machineproviders/status, networkconfigurations/status, networknamespaces/status], verbs: [patch]}
+- {apiGroups: [vitistack.io], resources: [kubevirtconfigs, machineclasses, networknamespaces, proxmoxconfigs], verbs: [list, watch]}
+- {apiGroups: [vitistack.io], resources: [machines/status, machineclasses/status, machineproviders/status, networkconfigurations/status, networknamespaces/status, kubevirtconfigs/status, proxmoxconfigs/status], verbs: [patch]}
 - {apiGroups: [libvirt.nourspeed.io], resources: [domains, volumes, pools], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [libvirt.nourspeed.io], resources: [domains], verbs: [patch]}
 - {apiGroups: [libvirt.nourspeed.io], resources: [domains/status, volumes/status, pools/status], verbs: [patch]}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 - {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+{{- if .Values.controllers.machine.localKubevirt }}
+- {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [kubevirt.io], resources: [virtualmachineinstances], verbs: [get]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
+# Whoever applies an object with an owner must be allowed to delete it.
+- {apiGroups: [""], resources: [secrets], verbs: [create, patch, delete]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, patch, delete]}
+{{- end }}
 {{- end }}
 
 {{- define "drover.rules.cluster.cluster" }}

@@ -5,13 +5,13 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use drover_rpc::seed;
 use drover_rpc::v1::{Disk, File, FileRole, FindSetAsideRequest, FindSetAsideResponse, Guest, Owner};
 use jiff::Timestamp;
 use virt::connect::Connect;
 use virt::domain::Domain;
 use virt_sys as sys;
 
-use super::seed;
 use crate::error::{At, Error, Result, unless_missing};
 use crate::images;
 use crate::journal::write_durably;

@@ -2,7 +2,6 @@
 
 mod disks;
 mod domain;
-mod seed;
 
 use std::path::Path;
 use std::sync::Arc;

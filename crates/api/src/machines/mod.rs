@@ -2,6 +2,7 @@
 
 pub mod application;
 pub mod class;
+pub mod defaults;
 pub mod kraken;
 pub mod libvirt;
 pub mod machine;
@@ -40,6 +41,8 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         MachineProvider::crd(),
         NetworkConfiguration::crd(),
         NetworkNamespace::crd(),
+        defaults::ProxmoxConfig::crd(),
+        defaults::KubevirtConfig::crd(),
         Application::crd(),
         libvirt::XKvm::crd(),
         libvirt::Domain::crd(),

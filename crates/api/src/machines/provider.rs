@@ -22,7 +22,7 @@ use crate::units::Interval;
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 pub struct MachineProviderSpec {
-    /// A `libvirt` provider counts only in the operator's namespaces. Immutable.
+    /// A `libvirt` provider, and a `kubevirt` one with no kubeconfig, count only in the operator's namespaces. Immutable.
     #[serde(rename = "type")]
     #[x_kube(validation = Rule::new("self == oldSelf").message("is immutable"))]
     pub type_: ProviderType,

@@ -85,7 +85,7 @@ impl Workload {
         if owned == labels.len() && labels.iter().all(|(key, value)| node.labels().get(key) == Some(value)) {
             return Ok(());
         }
-        let manifest = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"labels": labels, "uid": node.uid()}});
+        let manifest = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name_any(), "labels": labels, "uid": node.uid()}});
         call(Api::<Node>::all(self.0.clone()).patch(&node.name_any(), &as_us(), &Patch::Apply(manifest)))
             .await
             .map(drop)
@@ -130,8 +130,7 @@ impl Workload {
             "token-id": id, "token-secret": secret, "expiration": expiry, "usage-bootstrap-authentication": "true",
             "usage-bootstrap-signing": "true", "auth-extra-groups": "system:bootstrappers:kubeadm:default-node-token",
         });
-        let manifest =
-            json!({"apiVersion": "v1", "kind": "Secret", "type": "bootstrap.kubernetes.io/token", "stringData": data});
+        let manifest = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "type": "bootstrap.kubernetes.io/token", "stringData": data});
         call(api.patch(&name, &as_us(), &Patch::Apply(manifest))).await.map(drop)
     }
 

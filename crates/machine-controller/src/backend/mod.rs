@@ -1,16 +1,22 @@
 //! What a type of provider must do. All else about a Machine is the same on each.
 
+mod defaults;
+pub mod kubevirt;
 pub mod libvirt;
+pub mod proxmox;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 use drover_api::machines::machine::Blueprint;
-use drover_api::machines::provider::MachineProviderSpec;
+use drover_api::machines::provider::{MachineProviderSpec, ProviderType};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
-use futures::stream::BoxStream;
+use drover_runtime::{Problem, edits};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use sha2::{Digest, Sha256};
 
-use crate::context::Result;
+use crate::context::{Context, Result};
 use crate::seed::Seed;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +43,7 @@ pub struct Job<'a> {
     /// Unset while the spec cannot be followed. The guest then keeps the one that it has.
     pub seed: Option<&'a Seed>,
     pub power: Power,
+    pub stop_timeout: Duration,
 }
 
 impl Job<'_> {
@@ -79,12 +86,9 @@ pub trait Backend: Sync {
     async fn health(&self, provider: &MachineProvider) -> Result<Option<String>>;
 
     /// For `spec.restore`: sets the ID and the host of the guest that was deleted.
-    async fn find_deleted(
-        &self,
-        machine: &Machine,
-        provider: &MachineProvider,
-        status: &mut MachineStatus,
-    ) -> Result<()>;
+    async fn find_deleted(&self, _: &Machine, _: &MachineProvider, _: &mut MachineStatus) -> Result<()> {
+        Err(Problem::new("Unsupported", "The provider does not support restore"))
+    }
 
     /// Takes the guest a step closer. It may create it only while `status.created` is false, and an error must never
     /// be taken for its absence.
@@ -99,21 +103,63 @@ pub trait Backend: Sync {
     }
 }
 
+fn digest(value: &serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(value.to_string())[..6])
+}
+
+/// The fields of a provider that only libvirt reads.
+fn libvirt_fields(spec: &MachineProviderSpec) -> Vec<&'static str> {
+    let fields = [
+        ("hosts", !spec.hosts.is_empty()),
+        ("hostLabels", !spec.host_labels.is_empty()),
+        ("namingStrategy", spec.naming_strategy.is_some()),
+        ("storage.allowedPaths", !spec.storage.allowed_paths.is_empty()),
+        ("A storage's path", spec.storage.available_storage.iter().any(|it| it.path.is_some())),
+    ];
+    fields.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
+}
+
+/// What only the agents can do. Another system would fetch a tenant's URL without our guards.
+fn needs_libvirt(machine: &Machine) -> Option<&'static str> {
+    let spec = &machine.spec;
+    let fields = [
+        ("a disk's own image; use os", spec.disks.iter().any(|disk| disk.image.is_some())),
+        ("a CD drive", spec.disks.iter().any(|disk| disk.cdrom)),
+        ("storagePath", spec.storage_path.is_some()),
+    ];
+    fields.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
+}
+
 pub struct Backends<'a> {
     pub libvirt: libvirt::Libvirt<'a>,
+    pub proxmox: proxmox::Proxmox<'a>,
+    pub kubevirt: kubevirt::KubeVirt<'a>,
 }
 
 impl Backends<'_> {
-    pub fn of(&self, _: &MachineProvider) -> &dyn Backend {
-        &self.libvirt
+    pub fn of(&self, provider: &MachineProvider) -> &dyn Backend {
+        match provider.spec.type_ {
+            ProviderType::Libvirt => &self.libvirt,
+            ProviderType::Proxmox => &self.proxmox,
+            ProviderType::Kubevirt => &self.kubevirt,
+        }
     }
 
     /// The keys of the Machines whose guests have changed.
     pub fn news(&self) -> BoxStream<'_, String> {
-        self.libvirt.news()
+        stream::select(self.libvirt.news(), self.kubevirt.news()).boxed()
     }
 
-    pub async fn run(&self) {
-        self.libvirt.run().await;
+    /// Yields when a ProxmoxConfig or a KubevirtConfig is edited.
+    pub fn edits(&self) -> BoxStream<'_, ()> {
+        stream::select(edits(&self.proxmox.configs), edits(&self.kubevirt.configs)).boxed()
+    }
+
+    pub async fn run(&self, context: &Context) {
+        tokio::join!(
+            self.libvirt.run(),
+            defaults::run(context, &self.proxmox.configs, ProviderType::Proxmox),
+            defaults::run(context, &self.kubevirt.configs, ProviderType::Kubevirt),
+        );
     }
 }

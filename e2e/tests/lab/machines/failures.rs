@@ -14,7 +14,7 @@ fn a_machine_follows_a_drain_while_its_controller_restarts() {
     m.create("stopped", &json!({"powerState": "Stopped"}));
     assert_eq!(names.map(|name| m.await_ready(name)), ["hv1"; 3]);
     sh!("kubectl drover undrain hv2");
-    m.lab.cap_link("hv1", 8);
+    m.lab.cap_link("hv1", 48);
     let eviction = m.lab.evict("hv1");
     until("a guest is arriving", || !m.lab.domains("hv2").is_empty());
     sh!("lab kill machine-controller; lab start machine-controller");

@@ -1,3 +1,4 @@
+mod conformance;
 mod failures;
 mod images;
 mod kraken;
@@ -5,3 +6,4 @@ mod lifecycle;
 mod linux;
 mod naming;
 mod networks;
+mod worlds;

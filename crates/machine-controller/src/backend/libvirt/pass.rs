@@ -70,6 +70,10 @@ impl<'a> Pass<'a> {
         self.views.iter().filter_map(copy).collect()
     }
 
+    fn disowned(&self) -> Option<&Arc<HostView>> {
+        self.views.iter().find(|view| view.instance(self.job.id).is_some_and(|it| it.owner.is_none()))
+    }
+
     fn is_moving(&self) -> bool {
         let id = self.job.id;
         let has_it = |view: &Arc<HostView>| {
@@ -159,6 +163,15 @@ impl<'a> Pass<'a> {
 
     /// Silence is not absence: a drain may have taken it to any host.
     fn absent(&self) -> Result<Sighting> {
+        if let Some(view) = self.disowned() {
+            return Err(Problem::new(
+                "NotOurs",
+                format!(
+                    "The domain with its UUID on {} is not this Machine's by its metadata, and is left alone",
+                    view.name
+                ),
+            ));
+        }
         let reach = self.libvirt.reach_of(self.job.provider);
         let silent = reach
             .iter()
@@ -316,6 +329,10 @@ impl<'a> Pass<'a> {
             Err(sighting) => return Ok(sighting),
             Ok(seen) => seen,
         };
+        // Its disks are then somebody else's too.
+        if seen.is_none() && self.disowned().is_some() {
+            return Ok(Sighting::Absent);
+        }
         // Deleting its Hypervisor is how an operator lets go of a host that will never return.
         let Some(host) = self.home().map(|home| home.name_any()) else {
             return self.status.host.as_ref().map_or(Ok(Sighting::Absent), |_| self.absent());

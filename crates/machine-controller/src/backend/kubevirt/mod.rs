@@ -1,0 +1,300 @@
+//! Machines as KubeVirt's VirtualMachines, in this cluster or another.
+
+mod manifests;
+mod site;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use drover_api::machines::defaults::KubevirtConfig;
+use drover_api::machines::machine::Blueprint;
+use drover_api::machines::provider::{MachineProviderSpec, StorageClass};
+use drover_api::machines::{Machine, MachineProvider, MachineStatus};
+use drover_api::naming::MANAGED_BY;
+use drover_runtime::{Cache, Egress, Problem, key, key_in, secret_value};
+use futures::StreamExt;
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures::stream::{self, BoxStream};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use self::manifests::{ID_LABEL, POD_NETWORK};
+use self::site::{Site, call};
+use super::defaults::{config_of, with_storage};
+use super::{Backend, Job, Power, Sighting, State, digest};
+use crate::blueprint::invalid;
+use crate::context::{Context, Result};
+
+const VM: &str = "VirtualMachine";
+/// A digest of all that was last written for a VM.
+const APPLIED_ANNOTATION: &str = "vitistack.io/applied";
+
+pub struct KubeVirt<'a> {
+    context: &'a Context,
+    pub configs: Cache<KubevirtConfig>,
+    egress: Egress,
+    /// By the provider's key.
+    sites: Mutex<HashMap<String, Arc<Site>>>,
+    news: (UnboundedSender<String>, Mutex<Option<UnboundedReceiver<String>>>),
+}
+
+/// A Machine's VM, where it is or would be.
+struct Found {
+    site: Arc<Site>,
+    namespace: String,
+    name: String,
+    vm: Option<DynamicObject>,
+}
+
+impl<'a> KubeVirt<'a> {
+    pub fn new(context: &'a Context, configs: Cache<KubevirtConfig>, egress: Egress) -> Self {
+        let (sender, receiver) = unbounded();
+        Self { context, configs, egress, sites: Mutex::default(), news: (sender, Some(receiver).into()) }
+    }
+
+    pub fn news(&self) -> BoxStream<'static, String> {
+        stream::iter(self.news.1.lock().take()).flatten().boxed()
+    }
+
+    async fn site(&self, provider: &MachineProvider) -> Result<Arc<Site>> {
+        let secret = match provider.spec.authentication {
+            Some(_) => Some(self.context.login(provider, "kubeconfig").await?),
+            None => None,
+        };
+        let version = secret.as_ref().and_then(|secret| secret.resource_version());
+        if let Some(site) = self.sites.lock().get(&key(provider)).filter(|site| site.version == version) {
+            return Ok(site.clone());
+        }
+        let client = match &secret {
+            Some(secret) => {
+                let kubeconfig = secret_value(secret, "kubeconfig")
+                    .ok_or_else(|| invalid("The provider's Secret has no kubeconfig"))?;
+                self.context
+                    .runtime
+                    .remote_client(kubeconfig, self.egress)
+                    .await
+                    .map_err(|error| invalid(error.to_string()))?
+            }
+            None => self.context.runtime.client.clone(),
+        };
+        let (site, mut sites) = (Arc::new(Site::new(client, version, self.news.0.clone())), self.sites.lock());
+        sites.retain(|name, _| self.context.providers.get(name).is_some());
+        sites.insert(key(provider), site.clone());
+        Ok(site)
+    }
+
+    fn default_namespace(&self, provider: &MachineProvider) -> Option<String> {
+        config_of(&self.configs, provider)?.spec.default_namespace.clone()
+    }
+
+    async fn find(&self, job: &Job<'_>, id: &str) -> Result<Found> {
+        let (site, (namespace, name)) = (self.site(job.provider).await?, id.split_once('/').unwrap_or_default());
+        let vm = site.get(VM, namespace, name).await?;
+        Ok(Found { site, namespace: namespace.into(), name: name.into(), vm })
+    }
+}
+
+fn is_ours(job: &Job, vm: &DynamicObject) -> bool {
+    vm.labels().get(ID_LABEL).is_some_and(|id| id == job.id)
+}
+
+impl Found {
+    /// What goes with the VM, and is deleted with it.
+    async fn furnish(&self, job: &Job<'_>, vm: &DynamicObject) -> Result<()> {
+        let (client, params) = (&self.site.client, PatchParams::apply(MANAGED_BY).force());
+        let metadata = json!({"ownerReferences": [{"apiVersion": "kubevirt.io/v1", "kind": VM, "name": self.name, "uid": vm.uid()}]});
+        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": manifests::network_policy(job)});
+        call(Api::<NetworkPolicy>::namespaced(client.clone(), &self.namespace).patch(
+            &self.name,
+            &params,
+            &Patch::Apply(policy),
+        ))
+        .await?;
+        for (name, data) in job.seed.map(|seed| manifests::secrets(job, &self.name, seed)).into_iter().flatten() {
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
+            call(Api::<Secret>::namespaced(client.clone(), &self.namespace).patch(
+                &name,
+                &params,
+                &Patch::Apply(secret),
+            ))
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// A DataVolume's size counts only when it is made.
+    async fn grow(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<()> {
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.site.client.clone(), &self.namespace);
+        for disk in job
+            .blueprint
+            .disks
+            .iter()
+            .filter(|disk| status.disk_bytes.get(&disk.name).is_some_and(|size| *size < disk.bytes))
+        {
+            let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": disk.bytes.to_string()}}}}));
+            call(claims.patch(&manifests::claim(&self.name, disk), &PatchParams::default(), &patch)).await?;
+        }
+        status.disk_bytes = job.blueprint.disks.iter().map(|disk| (disk.name.clone(), disk.bytes)).collect();
+        Ok(())
+    }
+
+    async fn sight(&self, job: &Job<'_>, vm: &Value, status: &mut MachineStatus) -> Result<Sighting> {
+        let conditions = || vm["conditions"].as_array().into_iter().flatten();
+        let needs_restart = conditions().any(|it| it["type"] == "RestartRequired" && it["status"] == "True");
+        let state = match vm["printableStatus"].as_str().unwrap_or("Provisioning") {
+            "Running" | "Migrating" | "Stopping" => State::Running,
+            "Paused" => State::Paused,
+            "Stopped" => State::Stopped,
+            "WaitingForVolumeBinding" if job.power != Power::On => State::Stopped,
+            word @ ("Provisioning" | "Starting" | "WaitingForVolumeBinding") => {
+                return Ok(Sighting::Waiting("Starting", format!("KubeVirt says {word}")));
+            }
+            word => {
+                let detail = conditions()
+                    .filter(|it| (it["status"] == "True") == (it["type"] == "Failure"))
+                    .find_map(|it| it["message"].as_str());
+                return Ok(Sighting::Waiting(
+                    "CannotStart",
+                    format!("KubeVirt says {word}. {}", detail.unwrap_or_default()),
+                ));
+            }
+        };
+        let instance = self.site.get("VirtualMachineInstance", &self.namespace, &self.name).await?;
+        status.host = instance.and_then(|it| it.data["status"]["nodeName"].as_str().map(str::to_owned));
+        Ok(Sighting::Present { state, needs_restart })
+    }
+}
+
+#[async_trait]
+impl Backend for KubeVirt<'_> {
+    fn features(&self) -> &'static [&'static str] {
+        &["uefi", "tpm", "anti-affinity"]
+    }
+
+    fn idle_fields(&self, spec: &MachineProviderSpec) -> Vec<&'static str> {
+        super::libvirt_fields(spec).into_iter().chain(spec.endpoint.as_ref().map(|_| "endpoint")).collect()
+    }
+
+    fn complete(&self, provider: &MachineProvider) -> MachineProviderSpec {
+        let mut spec = with_storage(
+            provider,
+            config_of(&self.configs, provider).and_then(|it| it.spec.default_storage_class.clone()),
+        );
+        // No name is the cluster's default class.
+        if spec.storage.available_storage.is_empty() {
+            spec.storage.available_storage.push(StorageClass::default());
+        }
+        spec
+    }
+
+    fn refusal(&self, machine: &Machine, blueprint: &Blueprint) -> Option<String> {
+        let (disks, on_pods) = (&blueprint.disks, || blueprint.interfaces.iter().filter(|it| it.bridge == POD_NETWORK));
+        let refusals = [
+            ("metaData", machine.spec.meta_data.is_some()),
+            ("a disk without a size", disks.iter().any(|disk| disk.bytes == 0)),
+            (
+                "checking an image's sha256",
+                disks.iter().any(|disk| disk.image.as_ref().is_some_and(|image| image.sha256.is_some())),
+            ),
+            (
+                "a template that is not namespace/name",
+                disks.iter().any(|disk| disk.template.as_ref().is_some_and(|it| !it.contains('/'))),
+            ),
+            (
+                "a VLAN, a fixed address or a second interface on the pod network",
+                on_pods().count() > 1 || on_pods().any(|it| it.vlan != 0 || it.ipv4.is_some()),
+            ),
+        ];
+        super::needs_libvirt(machine)
+            .or(refusals.into_iter().find_map(|(what, applies)| applies.then_some(what)))
+            .map(str::to_owned)
+    }
+
+    async fn health(&self, provider: &MachineProvider) -> Result<Option<String>> {
+        let (site, namespace) =
+            (self.site(provider).await?, self.default_namespace(provider).unwrap_or("default".into()));
+        match call(site.api(VM, &namespace).list_metadata(&ListParams::default().limit(1))).await {
+            Err(problem) if problem.message.contains("404") || problem.message.contains("could not find") => {
+                Err(Problem::new("ProviderUnavailable", "KubeVirt is not installed in its cluster"))
+            }
+            listed => listed.map(|_| None),
+        }
+    }
+
+    async fn converge(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting> {
+        let place = || {
+            key_in(
+                &self.default_namespace(job.provider).or(job.machine.namespace()).unwrap_or_default(),
+                &manifests::name(job),
+            )
+        };
+        let id = status.provider_id.get_or_insert_with(place).clone();
+        if !job.is_stored(status) {
+            return Ok(Sighting::Unrecorded);
+        }
+        let found = self.find(job, &id).await?;
+        let (api, mut wanted) = (found.site.api(VM, &found.namespace), manifests::virtual_machine(job, &found.name));
+        let strictly = PatchParams::default().validation_strict();
+        let mut vm = match found.vm.clone() {
+            Some(vm) if is_ours(job, &vm) => vm,
+            Some(_) => {
+                return Err(Problem::new(
+                    "NotOurs",
+                    format!("The VirtualMachine {id} is not this Machine's, and is left alone"),
+                ));
+            }
+            None if status.created => return Ok(Sighting::Absent),
+            None => {
+                // Halted until its seed and its NetworkPolicy are there. A null means nothing in a new object.
+                let mut new = json!({"apiVersion": "kubevirt.io/v1", "kind": VM, "metadata": wanted["metadata"], "spec": wanted["spec"]});
+                new["spec"]["runStrategy"] = "Halted".into();
+                let new = serde_json::from_value(without_nulls(new)).map_err(|error| invalid(error.to_string()))?;
+                call(api.create(&PostParams::default(), &new)).await?
+            }
+        };
+        status.created = true;
+        found.grow(job, status).await?;
+        let applied = digest(&json!([wanted, job.seed]));
+        if vm.annotations().get(APPLIED_ANNOTATION) != Some(&applied)
+            || vm.data["spec"]["runStrategy"] != wanted["spec"]["runStrategy"]
+        {
+            found.furnish(job, &vm).await?;
+            (wanted["metadata"]["annotations"][APPLIED_ANNOTATION], wanted["metadata"]["resourceVersion"]) =
+                (applied.into(), vm.resource_version().into());
+            vm = call(api.patch(&found.name, &strictly, &Patch::Merge(wanted))).await?;
+        }
+        found.sight(job, &vm.data["status"], status).await
+    }
+
+    async fn remove(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting> {
+        let Some(id) = &status.provider_id else { return Ok(Sighting::Absent) };
+        let found = self.find(job, id).await?;
+        let Some(vm) = found.vm.as_ref().filter(|vm| is_ours(job, vm)) else { return Ok(Sighting::Absent) };
+        if vm.metadata.deletion_timestamp.is_none() {
+            let params =
+                DeleteParams::foreground().preconditions(Preconditions { uid: vm.uid(), resource_version: None });
+            call(found.site.api(VM, &found.namespace).delete(&found.name, &params)).await?;
+        }
+        Ok(Sighting::Waiting("Terminating", "KubeVirt is shutting the guest down, and deleting it".into()))
+    }
+
+    /// The watch tells of changes, but not of an outage.
+    fn poll_interval(&self) -> Option<Duration> {
+        Some(Duration::from_mins(5))
+    }
+}
+
+fn without_nulls(value: Value) -> Value {
+    match value {
+        Value::Object(fields) => {
+            fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(key, it)| (key, without_nulls(it))).collect()
+        }
+        other => other,
+    }
+}
