@@ -114,7 +114,7 @@ tests:
         alertname: DroverGuestsDown
         exp_alerts:
           - exp_labels: {severity: critical, hypervisor: hv1}
-            exp_annotations: {summary: "Guests of the fenced host hv1 run nowhere; see kubectl drover status hv1."}
+            exp_annotations: {summary: "Guests of the fenced host hv1 were not restarted elsewhere; see kubectl drover status hv1."}
   - interval: 1m
     input_series:
       - {series: 'drover_hypervisor_bmc{hypervisor="hv1", state="Unusable"}', values: 1x30}
@@ -160,3 +160,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, backup: a/b}
             exp_annotations: {summary: "The EtcdBackup a/b keeps failing."}
+  - interval: 1m
+    input_series:
+      - {series: 'drover_hypervisor_update{hypervisor="hv1", state="Waiting"}', values: 1x200}
+    alert_rule_test:
+      - {eval_time: 2h, alertname: DroverUpdateStalled}
+      - eval_time: 190m
+        alertname: DroverUpdateStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, hypervisor: hv1}
+            exp_annotations: {summary: "The update of hv1 cannot begin; see kubectl drover upgrade."}

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 LAB = Path(os.environ["DROVER_LAB"])
-HOSTS = {f"77000000-0000-4000-8000-00000000000{number}": f"hv{number}" for number in (1, 2, 3)}
+HOSTS = {
+    f"77000000-0000-4000-8000-00000000000{number}": f"hv{number}"
+    for number in (1, 2, 3)
+}
 SECONDS_TO_POWER_OFF = 2
 
 
@@ -37,6 +40,14 @@ if __name__ == "__main__":
     users = LAB / "bmc-users"
     users.write_bytes(b"admin:" + bcrypt.hashpw(b"lab", bcrypt.gensalt(4)))
     systems = [{"uuid": uuid, "name": host, "nics": []} for uuid, host in HOSTS.items()]
-    settings = {"FAKE_SYSTEMS": systems, "AUTH_FILE": str(users), "STATE_DIR": str(LAB / "bmc-state")}
-    emulator.app.configure(extra_config={f"SUSHY_EMULATOR_{name}": value for name, value in settings.items()})
+    settings = {
+        "FAKE_SYSTEMS": systems,
+        "AUTH_FILE": str(users),
+        "STATE_DIR": str(LAB / "bmc-state"),
+    }
+    emulator.app.configure(
+        extra_config={
+            f"SUSHY_EMULATOR_{name}": value for name, value in settings.items()
+        }
+    )
     sys.exit(emulator.main())

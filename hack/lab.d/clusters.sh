@@ -39,7 +39,7 @@ build_node_image() {
 
 # node NAME N: a set of namespaces at 10.77.0.N that does what the user data on standard input says, as cloud-init would.
 node() {
-    local name=$1 data path image
+    local name=$1 data path image words
     data=$(tail -n +2)
     [[ -e $tools/etcd-3.6 ]] || die "nodes need hack/setup nodes"
     [[ -e $lab/images/node.tar ]] || build_node_image
@@ -74,6 +74,6 @@ node() {
             --cgroup-driver cgroupfs --fail-swap-on=false --fail-cgroupv1=false --eviction-hard "memory.available<0%" \
             --image-gc-high-threshold 100 --volume-plugin-dir /var/lib/flex --resolv-conf ""
     done'
-    mapfile -t command < <(jq -r '.runcmd[0][]' <<<"$data")
-    spawn "$name" "$name/kubeadm" "${command[@]}" --ignore-preflight-errors all
+    mapfile -t words < <(jq -r '.runcmd[0][]' <<<"$data")
+    spawn "$name" "$name/kubeadm" "${words[@]}" --ignore-preflight-errors all
 }

@@ -27,9 +27,10 @@ guest() {
     assemble_guest "$image" "$mib" "$rate"
     case ${DISK:-nbd} in
     nbd)
-        on hub qemu-nbd --fork --persistent --shared 0 --format raw --socket "$shared/$name.sock" \
+        # libvirt 9.0 drops the I/O errors of an export that has no name.
+        on hub qemu-nbd --fork --persistent --shared 0 --format raw --export-name disk --socket "$shared/$name.sock" \
             --pid-file "$shared/$name.pid" "$shared/$name.img" </dev/null &>>"$lab/nbd.log"
-        disk="type='network'><source protocol='nbd'><host transport='unix' socket='$shared/$name.sock'/></source>"
+        disk="type='network'><source protocol='nbd' name='disk'><host transport='unix' socket='$shared/$name.sock'/></source>"
         ;;
     shared) disk="type='file'><source file='$shared/$name.img'/>" ;;
     local)

@@ -35,7 +35,7 @@ start_heartbeat() {
 
 # One Redfish service for all hosts. It stays outside the hub's processes, so that it can end a host.
 start_bmc() {
-    launch bmc nsenter --net --target "$(pid_of hub)" setsid --fork --wait "$tools/python/bin/python" -B "$repo/hack/lab.d/bmc.py" \
+    launch bmc setsid --fork --wait nsenter --net --target "$(pid_of hub)" "$tools/python/bin/python" -B "$repo/hack/lab.d/bmc.py" \
         --fake --interface "$hub_address" --port 8443 --ssl-certificate "$lab/keystone/server.crt" --ssl-key "$lab/keystone/server.key"
     await on hub curl --fail --cacert "$lab/keystone/ca.crt" "https://$hub_address:8443/redfish/v1/"
 }

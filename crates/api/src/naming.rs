@@ -39,6 +39,11 @@ pub fn joined(parts: &[&str]) -> [String; 2] {
     [if is_label && !plain.is_empty() { plain } else { unique.clone() }, unique]
 }
 
+/// Twelve characters that tell one value from another.
+pub fn digest(value: &serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(value.to_string())[..6])
+}
+
 /// A list for a message, cut short.
 pub fn some_of(names: &[String]) -> String {
     const NAMED: usize = 5;

@@ -22,7 +22,7 @@ pub async fn unfence(cluster: &Cluster, host: &str, format: Format) -> anyhow::R
     if let Some(fence) = hypervisor.fence() {
         // Otherwise it would open by itself on its return, with nobody looking.
         if hypervisor.condition(LIBVIRT_CONNECTION).is_none_or(|connection| connection.status != "True") {
-            bail!("{host} has not returned; switch it on first");
+            bail!("{host}'s agent and libvirt do not both answer; switch it on or mend it first");
         }
         spec["clearFence"] = fence.id.clone().into();
     }
@@ -37,8 +37,10 @@ pub async fn unfence(cluster: &Cluster, host: &str, format: Format) -> anyhow::R
     };
     let is_clear = tokio::time::timeout(PATIENCE, cleared).await.ok().transpose()?.is_some();
     format.print(&hypervisor, || {
-        let trouble =
-            hypervisor.condition(GUESTS_RECOVERED).filter(|it| it.status == "Unknown").or(hypervisor.condition(FENCED));
+        let trouble = hypervisor
+            .condition(GUESTS_RECOVERED)
+            .filter(|it| it.status == "Unknown" || it.reason == "Restarting")
+            .or(hypervisor.condition(FENCED));
         say(match trouble.filter(|_| !is_clear) {
             Some(trouble) => format!("{host} is still fenced: {}", trouble.message),
             None => format!("{host} is not fenced."),

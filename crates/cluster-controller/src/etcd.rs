@@ -29,7 +29,15 @@ pub struct Chunk {
 }
 
 #[derive(Message)]
+struct Header {
+    #[prost(uint64, tag = "1")]
+    cluster_id: u64,
+}
+
+#[derive(Message)]
 struct Health {
+    #[prost(message, optional, tag = "1")]
+    header: Option<Header>,
     #[prost(uint64, tag = "4")]
     leader: u64,
 }
@@ -59,7 +67,10 @@ struct Removal {
     id: u64,
 }
 
-pub struct Etcd(Grpc<Channel>);
+pub struct Etcd {
+    grpc: Grpc<Channel>,
+    pub cluster_id: u64,
+}
 
 pub fn unavailable(message: impl std::fmt::Display) -> Problem {
     Problem::new("EtcdUnavailable", format!("etcd: {message}"))
@@ -73,6 +84,9 @@ impl Etcd {
     /// To the first of the Secret's `endpoints` that has a leader. A member that is cut off has old data.
     pub async fn connect(secret: &Values, egress: Egress) -> Result<Self> {
         let (endpoints, mut failure) = (secret.get("endpoints")?, invalid("The Secret has no endpoints"));
+        if endpoints.contains('@') {
+            return Err(invalid("An endpoint cannot have a user or a password; use tls.crt and tls.key"));
+        }
         for endpoint in endpoints.split([',', ' ', '\r', '\n']).filter(|it| !it.is_empty()).take(MAX_ENDPOINTS) {
             match Self::connect_to(endpoint, secret, egress).await {
                 Ok(etcd) => return Ok(etcd),
@@ -107,13 +121,14 @@ impl Etcd {
             }
             let endpoint =
                 endpoint.initial_stream_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
-            Ok::<_, Problem>(Self(Grpc::new(endpoint.connect().await.map_err(|error| unavailable(cause(&error)))?)))
+            let channel = endpoint.connect().await.map_err(|error| unavailable(cause(&error)))?;
+            Ok::<_, Problem>(Self { grpc: Grpc::new(channel), cluster_id: 0 })
         };
         let mut etcd =
             tokio::time::timeout(CALL_TIMEOUT, Box::pin(connect)).await.map_err(|_| unavailable("no answer"))??;
         match etcd.call("/etcdserverpb.Maintenance/Status", Empty {}).await? {
-            Health { leader: 0 } => Err(unavailable("the member has no leader")),
-            _ => Ok(etcd),
+            Health { leader: 0, .. } => Err(unavailable("the member has no leader")),
+            Health { header, .. } => Ok(Self { cluster_id: header.unwrap_or_default().cluster_id, ..etcd }),
         }
     }
 
@@ -122,8 +137,8 @@ impl Etcd {
         path: &'static str,
         message: In,
     ) -> Result<Out> {
-        self.0.ready().await.map_err(unavailable)?;
-        let call = self.0.unary(Request::new(message), PathAndQuery::from_static(path), ProstCodec::default());
+        self.grpc.ready().await.map_err(unavailable)?;
+        let call = self.grpc.unary(Request::new(message), PathAndQuery::from_static(path), ProstCodec::default());
         let answer = tokio::time::timeout(CALL_TIMEOUT, call).await.map_err(|_| unavailable("no answer"))?;
         answer.map(tonic::Response::into_inner).map_err(|status| failed(&status))
     }
@@ -139,9 +154,9 @@ impl Etcd {
 
     /// The database, and then its SHA-256.
     pub async fn snapshot(&mut self) -> Result<Streaming<Chunk>> {
-        self.0.ready().await.map_err(unavailable)?;
+        self.grpc.ready().await.map_err(unavailable)?;
         let path = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
-        let call = self.0.server_streaming(Request::new(Empty {}), path, ProstCodec::default());
+        let call = self.grpc.server_streaming(Request::new(Empty {}), path, ProstCodec::default());
         let answer = tokio::time::timeout(CALL_TIMEOUT * 6, call).await.map_err(|_| unavailable("no answer"))?;
         answer.map(tonic::Response::into_inner).map_err(|status| failed(&status))
     }

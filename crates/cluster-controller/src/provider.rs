@@ -13,7 +13,8 @@ use kube::ResourceExt;
 
 use crate::context::{Context, Result, invalid};
 
-const OLDEST_MINOR: u32 = 26;
+/// The first in which a node can join etcd as a learner, and so cannot cost it its quorum.
+const OLDEST_MINOR: u32 = 27;
 
 /// Of Kubernetes 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,10 +92,9 @@ pub fn validate(spec: &KubernetesProviderSpec) -> Result<()> {
     chosen_manifests(spec).map(drop)
 }
 
-/// The one that a cluster has had so far, or else the one that its spec means.
-pub fn of(context: &Context, cluster: &KubernetesCluster) -> Result<Arc<KubernetesProvider>> {
+/// The one whose key is `pinned`, or else the one that the cluster's spec means.
+pub fn of(context: &Context, cluster: &KubernetesCluster, pinned: Option<&String>) -> Result<Arc<KubernetesProvider>> {
     let (namespace, data) = (cluster.namespace().unwrap_or_default(), &cluster.spec.data);
-    let pinned = cluster.status.as_ref().and_then(|status| status.provider.as_ref());
     let mut usable = context.providers.filter(|it| {
         pinned.is_none_or(|name| *name == drover_runtime::key(it))
             && (it.metadata.namespace == cluster.metadata.namespace

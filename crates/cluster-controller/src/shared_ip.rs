@@ -8,7 +8,7 @@ use std::time::Duration;
 use drover_api::clusters::SharedIp;
 use drover_api::clusters::shared_ip::SharedIpStatus;
 use drover_api::condition::Finding;
-use drover_api::machines::{READY, RESOURCE_READY};
+use drover_api::machines::{Machine, READY, RESOURCE_READY};
 use drover_api::naming::{joined, some_of};
 use drover_runtime::{Next, Problem, Reconciler, is_owned_by, key, key_in, owners};
 use futures::future::join_all;
@@ -66,9 +66,16 @@ impl Reconciler for SharedIps<'_> {
             return Ok(Next::OnChange);
         }
 
+        let foreign = self.foreign_members(shared);
         // A member that is refused must not stop the others from being checked.
         let admit = |text: &String| {
             let member = within(&limits.member_range, text, "--member-range")?;
+            if foreign.contains(text) {
+                return Err(Problem::new(
+                    "NotAllowed",
+                    format!("{text} is the address of another namespace's Machine"),
+                ));
+            }
             limits.egress.objection(member.into()).map_or(Ok(member), |objection| Err(invalid(objection)))
         };
         let members: BTreeSet<_> = shared.spec.pool_members.iter().flat_map(admit).collect();
@@ -124,6 +131,20 @@ impl SharedIps<'_> {
             holders.retain(|held, holder| *holder != own || *held == address);
         }
         Ok(address)
+    }
+
+    /// Those that are Machines, but none of this namespace's.
+    fn foreign_members(&self, shared: &SharedIp) -> BTreeSet<String> {
+        let addresses = |machine: &Machine| {
+            let all = machine.status.iter().flat_map(|status| &status.ip_addresses);
+            all.filter(|it| shared.spec.pool_members.contains(it)).cloned().collect::<Vec<_>>()
+        };
+        let members = self.context.machines.filter(|machine| !addresses(machine).is_empty());
+        let of = |is_own: bool| -> BTreeSet<_> {
+            let chosen = members.iter().filter(|it| (it.metadata.namespace == shared.metadata.namespace) == is_own);
+            chosen.flat_map(|machine| addresses(machine)).collect()
+        };
+        &of(false) - &of(true)
     }
 
     fn metadata(&self, shared: &SharedIp) -> ObjectMeta {

@@ -9,7 +9,7 @@ use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_api::naming::MANAGED_BY;
 use drover_fleet::HostView;
 use drover_rpc::v1::InstallCertificateRequest;
-use drover_runtime::{Next, Reconciler, secret_value};
+use drover_runtime::{Next, Reconciler, is_owned_by, secret_value};
 use futures::StreamExt;
 use futures::stream::select_all;
 use jiff::Timestamp;
@@ -54,7 +54,8 @@ impl Reconciler for Certificates<'_> {
         let (certificate, secret_name) = (format!("libvirt-{name}"), format!("{SECRET_PREFIX}{name}"));
         let view = self.context.fleet.live_view(&name).ok();
         if !spec.create_cert_manager_certificate && status.conditions.get(CERTIFICATE_REQUESTED).is_some() {
-            if status.conditions.is_true(CERTIFICATE_REQUESTED) {
+            // One of that name that is not ours is why a request may have failed.
+            if self.api.get_opt(&certificate).await?.is_some_and(|found| is_owned_by(&found, hypervisor)) {
                 self.api.delete_opt(&certificate, &DeleteParams::default()).await?;
             }
             status.conditions.remove(CERTIFICATE_REQUESTED);
@@ -73,7 +74,10 @@ impl Reconciler for Certificates<'_> {
                 let waiting = Finding::no("NotIssued", format!("cert-manager has not made the Secret {secret_name}"));
                 status.conditions.set(TLS_CERTIFICATE_INSTALLED, waiting);
             }
-            (None, _) => status.conditions.remove(TLS_CERTIFICATE_INSTALLED),
+            (None, _) => {
+                status.conditions.remove(TLS_CERTIFICATE_INSTALLED);
+                status.certificate_expiry = None;
+            }
         }
         let is_in_use =
             [CERTIFICATE_REQUESTED, TLS_CERTIFICATE_INSTALLED].iter().any(|it| status.conditions.get(it).is_some());
@@ -135,7 +139,7 @@ impl Certificates<'_> {
                 Finding::yes("Ready", format!("libvirt and QEMU use the Secret {}", secret.name_any()))
             }
             Err(error) => {
-                Finding::no("NotInstalled", format!("The Secret {} is not in use: {error}", secret.name_any()))
+                Finding::no("NotInstalled", format!("The Secret {} cannot be installed: {error}", secret.name_any()))
             }
         };
         status.conditions.set(TLS_CERTIFICATE_INSTALLED, finding);

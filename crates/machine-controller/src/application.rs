@@ -11,7 +11,7 @@ use drover_api::machines::provider::ProviderType;
 use drover_api::machines::{Application, Image, Machine, MachineProvider, MachineSpec, READY, RESOURCE_READY, kraken};
 use drover_api::naming::{joined, some_of};
 use drover_api::units::Size;
-use drover_runtime::{Next, Problem, Reconciler, edits, owners, wake};
+use drover_runtime::{Next, Problem, Reconciler, edits, is_owned_by, owners, wake};
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::ResourceExt;
 
@@ -55,8 +55,8 @@ impl Reconciler for Applications<'_> {
         let spec = &kraken::check(&application.spec).map_err(faults)?;
         let provider =
             &context.find_provider(&application.namespace().unwrap_or_default(), spec.provider_ref.as_ref())?;
-        let is_applied =
-            status.conditions.current(READY, application.metadata.generation).is_some_and(|it| it.status == "True");
+        // Later each Machine waits for its own assets, so that one bad URL cannot hold up other edits.
+        let is_applied = !context.machines.filter(|machine| is_owned_by(machine, application)).is_empty();
         if provider.spec.type_ == ProviderType::Libvirt
             && !is_applied
             && let Some(news) = self.backends.libvirt.assets_progress(application, provider)?

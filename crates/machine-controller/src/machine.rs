@@ -21,6 +21,7 @@ use crate::context::{Context, FINALIZER, Result};
 use crate::network::addresses::slot;
 use crate::network::interfaces;
 use crate::provider::is_used_by;
+use crate::restore;
 use crate::seed::{self, Seed};
 
 const STOP_TIMEOUT: Duration = Duration::from_mins(2);
@@ -149,7 +150,11 @@ impl Machines<'_> {
             .as_ref()
             .map_or_else(|problem| problem.clone().into(), |_| Finding::yes("Synced", "The spec can be followed"));
         status.conditions.set(SYNCED, synced);
-        if status.disk_bytes.is_empty() && !status.created { resolved.map(Some) } else { Ok(resolved.ok()) }
+        if status.resolved.is_none() || (status.disk_bytes.is_empty() && !status.created) {
+            resolved.map(Some)
+        } else {
+            Ok(resolved.ok())
+        }
     }
 
     async fn resolve(&self, machine: &Machine, provider: &MachineProvider, status: &mut MachineStatus) -> Result<Seed> {
@@ -162,7 +167,7 @@ impl Machines<'_> {
         status.conditions.set_unsupported(&remarks);
         let user_data = seed::user_data(&context.secrets, machine).await?;
         if status.machine_id.is_none() && machine.spec.restore {
-            backend.find_deleted(machine, provider, status).await?;
+            restore::choose(machine, backend.find_deleted(machine, provider).await?, status)?;
         }
 
         let mut next = MachineStatus { machine_id: status.machine_id.clone().or(machine.uid()), ..status.clone() };

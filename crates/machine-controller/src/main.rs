@@ -13,6 +13,7 @@ mod context;
 mod machine;
 mod network;
 mod provider;
+mod restore;
 mod seed;
 mod xkvm;
 
@@ -30,6 +31,9 @@ struct Flags {
     /// A namespace whose libvirt providers count, besides the controller's own. Can be repeated.
     #[arg(long, value_name = "NAMESPACE")]
     provider_namespace: Vec<String>,
+    /// How long a deleted Machine's VM is kept on Proxmox and KubeVirt. Agents have a flag of their own.
+    #[arg(long, default_value = "24h", value_name = "TIME")]
+    keep_set_aside: jiff::SignedDuration,
     #[command(flatten)]
     egress: Egress,
     #[command(flatten)]
@@ -59,7 +63,7 @@ async fn main() -> anyhow::Result<()> {
         tokio::join!(
             backends.run(context),
             machine::run(context, backends),
-            provider::run(context, backends),
+            provider::run(context, backends, flags.keep_set_aside.unsigned_abs()),
             application::run(context, backends),
             class::run(context),
             network::run(context),

@@ -7,18 +7,23 @@ use drover_api::machines::provider::{Health, MachineProviderStatus};
 use drover_api::machines::{Machine, MachineProvider, READY, RESOURCE_READY};
 use drover_runtime::{Next, Problem, Reconciler, key, wake};
 use futures::StreamExt;
+use jiff::Timestamp;
 
 use crate::backend::Backends;
 use crate::context::{Context, FINALIZER, Result};
 
 const HEALTH_INTERVAL: Duration = Duration::from_secs(10);
 
-pub async fn run(context: &Context, backends: &Backends<'_>) {
+pub async fn run(context: &Context, backends: &Backends<'_>, keep_set_aside: Duration) {
     // The count is for people, so a burst of Machines need not write it each time.
     let ticks = context.machines.changes().ready_chunks(4096).then(|_| tokio::time::sleep(Duration::from_secs(1)));
     context
         .runtime
-        .reconcile(&Providers { context, backends }, &context.providers, wake(ticks, &context.providers, |_| true))
+        .reconcile(
+            &Providers { context, backends, keep_set_aside },
+            &context.providers,
+            wake(ticks, &context.providers, |_| true),
+        )
         .await;
 }
 
@@ -29,6 +34,7 @@ pub fn is_used_by(provider: &str, machine: &Machine) -> bool {
 struct Providers<'a> {
     context: &'a Context,
     backends: &'a Backends<'a>,
+    keep_set_aside: Duration,
 }
 
 impl Reconciler for Providers<'_> {
@@ -56,7 +62,12 @@ impl Reconciler for Providers<'_> {
 
         let health = async {
             self.context.require_trusted(provider)?;
-            backend.health(provider).await
+            let trouble = backend.health(provider).await?;
+            let purged =
+                backend.purge(provider, Timestamp::now().saturating_sub(self.keep_set_aside).unwrap_or_default());
+            Ok::<_, Problem>(
+                trouble.or(purged.await.err().map(|problem| format!("Cannot purge a deleted VM: {problem}"))),
+            )
         }
         .await;
         let (word, message) = match &health {

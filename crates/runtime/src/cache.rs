@@ -280,7 +280,11 @@ impl<K: Object> Cache<K> {
 
     /// Deletes this very object, and not a later one of the same name. That it is gone already is no error.
     pub async fn delete(&self, object: &K) -> kube::Result<()> {
-        let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
+        self.delete_version(object, None).await
+    }
+
+    pub(crate) async fn delete_version(&self, object: &K, resource_version: Option<String>) -> kube::Result<()> {
+        let preconditions = Some(Preconditions { uid: object.uid(), resource_version });
         match bounded(
             self.api_of(object).delete(&object.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }),
         )

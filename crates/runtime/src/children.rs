@@ -54,8 +54,10 @@ impl<K: Object> Cache<K> {
     pub async fn prune(&self, owner: &(impl Resource + Sync), kept: &[Arc<K>]) -> kube::Result<usize> {
         let unwanted =
             self.filter(|it| is_owned_by(it, owner) && !kept.iter().any(|kept| kept.meta().uid == it.meta().uid));
-        for child in unwanted.iter().filter(|child| child.meta().deletion_timestamp.is_none()) {
-            self.delete(child).await?;
+        // `kubectl delete --cascade=orphan`. The version tells if a child was let go since it was read.
+        let is_orphaning = owner.finalizers().iter().any(|it| it == "orphan");
+        for child in unwanted.iter().filter(|child| !is_orphaning && child.meta().deletion_timestamp.is_none()) {
+            self.delete_version(child, child.resource_version()).await?;
         }
         Ok(unwanted.len())
     }

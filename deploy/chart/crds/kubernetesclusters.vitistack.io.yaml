@@ -173,6 +173,9 @@ spec:
                               required:
                               - maxReplicas
                               type: object
+                              x-kubernetes-validations:
+                              - message: minReplicas is above maxReplicas
+                                rule: self.minReplicas <= self.maxReplicas
                             machineClass:
                               description: A change replaces the nodes one at a time.
                               maxLength: 253

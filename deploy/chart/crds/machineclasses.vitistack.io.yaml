@@ -48,7 +48,7 @@ spec:
                   cores:
                     description: For each socket.
                     format: uint32
-                    maximum: 256.0
+                    maximum: 255.0
                     minimum: 1.0
                     nullable: true
                     type: integer

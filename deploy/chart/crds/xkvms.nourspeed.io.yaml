@@ -82,7 +82,7 @@ spec:
               vcpu:
                 description: Defaults to 2.
                 format: uint32
-                maximum: 256.0
+                maximum: 255.0
                 minimum: 1.0
                 nullable: true
                 type: integer

@@ -64,7 +64,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Guests of the fenced host {{ $labels.hypervisor }} run nowhere; see kubectl drover status {{ $labels.hypervisor }}."
+          summary: "Guests of the fenced host {{ $labels.hypervisor }} were not restarted elsewhere; see kubectl drover status {{ $labels.hypervisor }}."
       - alert: DroverBmcUnusable
         expr: max by (hypervisor) (drover_hypervisor_bmc{state="Unusable"})
         for: 15m
@@ -76,6 +76,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The update of {{ $labels.hypervisor }} failed, which halts the roll; see kubectl drover upgrade."
+      - alert: DroverUpdateStalled
+        expr: max by (hypervisor) (drover_hypervisor_update{state=~"Waiting|Blocked"})
+        for: 3h
+        labels: {severity: warning}
+        annotations:
+          summary: "The update of {{ $labels.hypervisor }} cannot begin; see kubectl drover upgrade."
       - alert: DroverCertificateExpiring
         expr: max by (hypervisor) (drover_hypervisor_certificate_expiry_seconds) - time() < 7 * 86400
         for: 15m

@@ -8,7 +8,7 @@
 
 {{- define "drover.rules.hypervisor.namespace" }}
 - {apiGroups: [""], resources: [secrets], verbs: [list, watch, create]}
-- {apiGroups: [cert-manager.io], resources: [certificates], verbs: [create, patch, delete]}
+- {apiGroups: [cert-manager.io], resources: [certificates], verbs: [get, create, patch, delete]}
 - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Values.enrolment.caSecret }}], verbs: [get]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ .Values.enrolment.caSecret }}], verbs: [create, patch]}
 {{- end }}
@@ -44,7 +44,7 @@
 {{- if .Values.controllers.machine.localKubevirt }}
 - {apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [get, list, watch, create, patch, delete]}
 - {apiGroups: [kubevirt.io], resources: [virtualmachineinstances], verbs: [get]}
-- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, patch]}
 # Whoever applies an object with an owner must be allowed to delete it.
 - {apiGroups: [""], resources: [secrets], verbs: [create, patch, delete]}
 - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, patch, delete]}

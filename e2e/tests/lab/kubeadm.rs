@@ -43,6 +43,18 @@ fn nodes() -> String {
     attempt!("{INSIDE} get nodes --no-headers -L role | awk '$2 == \"Ready\" {{print $NF}}' | sort | xargs").stdout
 }
 
+/// Runs the commands in the manual on the only control plane node.
+fn restore(lab: &Lab) {
+    let (node, file) = (sh!("kubectl get machines -o name | grep control"), text(&lab.get("etcdbackup/k")["status"]["lastBackup"]));
+    let address = text(&lab.get(&node)["status"]["ipAddresses"][0]);
+    let steps = include_str!("../../../docs/backups.md").split("```sh").last().and_then(|rest| rest.split("```").next());
+    let steps = steps.unwrap().replace("10.4.1.2", &address).replace("snapshot.db", &format!("$DROVER_LAB/backups/default/{file}"));
+    let steps = steps.replace("etcdutl", concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/etcdutl"));
+    // The node has no systemd.
+    let steps = steps.replace("systemctl restart kubelet", "");
+    drover_e2e::shell::run(&format!("lab on $(basename {node}) bash -e"), &steps).success();
+}
+
 fn scenario(lab: &Lab) {
     sh!("kubectl create configmap extra --from-literal a=$'apiVersion: v1\\nkind: ConfigMap\\nmetadata: {{name: extra}}\\ndata: {{pods: \"${{POD_CIDR}}\"}}'
          kubectl create configmap drover-cluster-config --from-literal default='{{growAfter: 1s, shrinkAfter: 1s, scaleToZero: true}}'");
@@ -85,14 +97,12 @@ fn scenario(lab: &Lab) {
     }
     becomes("control fixed", nodes);
     lab.await_reason("kc/k", "Ready", "ResourceReady");
-    let images = sh!(
-        "{INSIDE} --namespace provisioned get configmap by-the-plugin >&2; {INSIDE} --namespace kube-system get pods,daemonsets -o yaml"
-    );
-    assert!(
-        images.contains("kube-apiserver:v1.34.3")
-            && images.contains("kube-proxy:v1.34.3")
-            && !images.contains("kube-apiserver:v1.34.2")
-    );
+    sh!("{INSIDE} --namespace provisioned get configmap by-the-plugin");
+    becomes("kube-apiserver:v1.34.3 kube-proxy:v1.34.3", || {
+        sh!(
+            "{INSIDE} --namespace kube-system get pods -o yaml | grep -oE 'kube-(apiserver|proxy):v.*' | sort -u | xargs"
+        )
+    });
     assert!(!text(&lab.get("kc/k")["status"]["state"]["cluster"]["resources"]["cpu"]["used"]).is_empty());
 
     lab.apply(&object(
@@ -101,9 +111,19 @@ fn scenario(lab: &Lab) {
         &json!({"clusterName": "k", "storageLocation": {"type": "local", "path": "k"}}),
     ));
     lab.await_reason("etcdbackup/k", "Ready", "ResourceReady");
+    sh!("{INSIDE} --namespace provisioned delete configmap by-the-plugin");
+    restore(lab);
+    until("the data is back", || attempt!("{INSIDE} --namespace provisioned get configmap by-the-plugin").code == 0);
     lab.patch("kc/k", &json!({"spec": {"topology": {"controlPlane": {"replicas": 3}}}}));
     becomes("control control control fixed", nodes);
-    sh!("kubectl delete kc k");
+    let worn = sh!("kubectl get machines -o name | grep control | head -1");
+    sh!("kubectl annotate {worn} vitistack.io/replace=");
+    until("it is replaced", || lab.get(&worn).is_null());
+    becomes("control control control fixed", nodes);
+    lab.patch("kc/k", &json!({"spec": {"topology": {"controlPlane": {"replicas": 1}}}}));
+    becomes("control fixed", nodes);
+    lab.await_reason("kc/k", "Ready", "ResourceReady");
+    sh!("{INSIDE} --namespace provisioned get configmap by-the-plugin; kubectl delete kc k");
 }
 
 #[test]

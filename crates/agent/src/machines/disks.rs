@@ -1,12 +1,12 @@
 //! A guest's files. Each name has the guest's UUID in it, so a file of that name is that guest's.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use drover_rpc::seed;
-use drover_rpc::v1::{Disk, File, FileRole, FindSetAsideRequest, FindSetAsideResponse, Guest, Owner};
+use drover_rpc::v1::{Disk, File, FileRole, FindSetAsideRequest, FindSetAsideResponse, Guest, Owner, RemovedGuest};
 use jiff::Timestamp;
 use virt::connect::Connect;
 use virt::domain::Domain;
@@ -72,19 +72,14 @@ pub fn find_set_aside(storage: &Storage, request: &FindSetAsideRequest) -> Resul
     let folders = request.folders.iter().map(|folder| storage.resolve(folder)).collect::<Result<Vec<_>>>()?;
     let found =
         folders.iter().flat_map(|folder| retired(folder)).filter(|(.., path)| name_of(path).starts_with(&prefix));
-    let found: Vec<_> = found.collect();
-    let Some((removed_unix_seconds, id, _)) = found.iter().max().cloned() else {
-        return Ok(FindSetAsideResponse::default());
-    };
-    let stem = format!("{prefix}{id}.");
-    let disk = |path: &Path| {
-        Some((name_of(path).strip_prefix(&stem)?.strip_suffix(".qcow2")?.into(), qcow2::read(path).ok()?.capacity))
-    };
-    Ok(FindSetAsideResponse {
-        disk_bytes: found.iter().filter_map(|(.., path)| disk(path)).collect(),
-        id,
-        removed_unix_seconds,
-    })
+    let mut guests = BTreeMap::<_, RemovedGuest>::new();
+    for (seconds, id, path) in found {
+        let disk = name_of(&path).strip_prefix(&format!("{prefix}{id}.")).and_then(|it| it.strip_suffix(".qcow2"));
+        let guest = guests.entry(id.clone()).or_insert(RemovedGuest { id, ..RemovedGuest::default() });
+        guest.removed_unix_seconds = guest.removed_unix_seconds.max(seconds);
+        guest.disk_bytes.extend(disk.and_then(|disk| Some((disk.into(), qcow2::read(&path).ok()?.capacity))));
+    }
+    Ok(FindSetAsideResponse { guests: guests.into_values().collect() })
 }
 
 impl<'a> Files<'a> {

@@ -139,8 +139,10 @@ impl<'a> Xml<'a> {
     /// Of what a running guest cannot be given.
     fn hardware_digest(&self) -> String {
         let Hardware { sockets, cores, threads, memory_bytes, uefi, tpm, nics, anti_affinity_group } = &self.hardware;
-        let nics: Vec<_> =
-            nics.iter().map(|it| (&it.mac, &it.model, it.attachment.as_ref().map(|it| &it.name), it.vlan)).collect();
+        let nics: Vec<_> = nics
+            .iter()
+            .map(|it| (&it.mac, &it.model, it.attachment.as_ref().map(|it| &it.name), it.vlan, &it.addressing))
+            .collect();
         let boot: Vec<_> =
             self.guest.disks.iter().filter(|disk| disk.boot_order > 0).map(|it| (&it.name, it.boot_order)).collect();
         digest(

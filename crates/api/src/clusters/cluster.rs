@@ -112,7 +112,7 @@ pub struct Workers {
     pub node_pools: Vec<NodePool>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodePool {
     /// What identifies it.
@@ -127,6 +127,7 @@ pub struct NodePool {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine_class: Option<String>,
     /// Grows it for pods that cannot be scheduled, and shrinks it when a node is idle.
+    #[x_kube(validation = Rule::new("self.minReplicas <= self.maxReplicas").message("minReplicas is above maxReplicas"))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub autoscaling: Option<Autoscaling>,
     /// For the Nodes.

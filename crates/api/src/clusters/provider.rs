@@ -27,7 +27,7 @@ pub struct KubernetesProviderSpec {
     #[serde(rename = "type")]
     #[schemars(regex(pattern = "^kubeadm$"))]
     pub type_: String,
-    /// Of Kubernetes, 1.26 or later. A change replaces the nodes of each cluster that has no version of its own.
+    /// Of Kubernetes, 1.27 or later. A change replaces the nodes of each cluster that has no version of its own.
     #[schemars(regex(pattern = VERSION))]
     pub version: String,
     /// A cluster that names no provider gets the one of its region.

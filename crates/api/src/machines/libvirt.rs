@@ -38,7 +38,7 @@ pub struct XKvmSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
     /// Defaults to 2.
-    #[schemars(range(min = 1, max = 256))]
+    #[schemars(range(min = 1, max = 255))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vcpu: Option<u32>,
     /// A NetworkConfiguration, or else one of the provider's bridges. `default` is also its first bridge.

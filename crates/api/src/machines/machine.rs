@@ -104,6 +104,7 @@ pub struct MachineSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub storage_path: Option<String>,
     /// Start from the disks that were set aside when a Machine of this name was deleted. It counts only at creation.
+    /// If there are several, the annotation `vitistack.io/restore` chooses by ID.
     #[serde(default)]
     pub restore: bool,
 }
@@ -120,7 +121,7 @@ impl Machine {
 #[serde(rename_all = "camelCase")]
 pub struct Cpu {
     /// For each socket.
-    #[schemars(range(min = 1, max = 256))]
+    #[schemars(range(min = 1, max = 255))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cores: Option<u32>,
     /// Defaults to 1.

@@ -4,18 +4,23 @@ mod schedule;
 mod snapshot;
 mod storage;
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use drover_api::clusters::EtcdBackup;
 use drover_api::clusters::backup::{BackupPhase, EtcdBackupStatus};
 use drover_api::condition::Finding;
 use drover_api::machines::{READY, RESOURCE_READY};
+use drover_api::naming::digest;
 use drover_api::units;
 use drover_runtime::{Next, Problem, Reconciler, key};
 use futures::stream;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
+use parking_lot::Mutex;
+use serde_json::json;
 use tokio::sync::Semaphore;
 
 use self::storage::Shelf;
@@ -24,6 +29,7 @@ use crate::etcd::Etcd;
 
 /// Each holds a few parts of an upload in memory.
 const BACKUPS_AT_ONCE: usize = 4;
+const LONGEST_RUN: Duration = Duration::from_hours(1);
 /// Timers do not count the time for which a machine sleeps or a clock jumps.
 const LONGEST_WAIT: Duration = Duration::from_mins(10);
 
@@ -35,13 +41,15 @@ pub async fn run(context: &Context) {
         };
         backups.all().iter().map(|it| (vec![("backup", key(&**it))], f64::from(is_failing(it)))).collect()
     });
-    let reconciler = Backups { context, slots: Semaphore::new(BACKUPS_AT_ONCE) };
+    let reconciler = Backups { context, slots: Semaphore::new(BACKUPS_AT_ONCE), turns: Mutex::default() };
     context.runtime.reconcile(&reconciler, &context.backups, stream::pending()).await;
 }
 
 struct Backups<'a> {
     context: &'a Context,
     slots: Semaphore,
+    /// By namespace.
+    turns: Mutex<HashMap<Option<String>, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Reconciler for Backups<'_> {
@@ -67,8 +75,8 @@ impl Reconciler for Backups<'_> {
             .transpose()?;
         // The time names the backup, so a run that is repeated after a crash finds its own work.
         if let (Some(BackupPhase::Running), Some(began)) = (status.phase, status.last_attempt_time.clone()) {
-            let (phase, ready) = match self.back_up(backup, began, status).await {
-                Ok(()) => (BackupPhase::Completed, Finding::yes(RESOURCE_READY, "The newest backup is verified")),
+            let (phase, ready) = match self.take_turn(backup, began, status).await {
+                Ok(ready) => (BackupPhase::Completed, ready),
                 Err(problem) => (BackupPhase::Failed, problem.into()),
             };
             status.phase = Some(phase);
@@ -106,15 +114,29 @@ impl Reconciler for Backups<'_> {
 }
 
 impl Backups<'_> {
-    async fn back_up(&self, backup: &EtcdBackup, began: Time, status: &mut EtcdBackupStatus) -> Result<()> {
-        let (context, spec, _slot) = (self.context, &backup.spec, self.slots.acquire().await);
-        let shelf = Shelf::open(context, backup).await?;
+    /// A namespace takes one slot at most, and not for ever.
+    async fn take_turn(&self, backup: &EtcdBackup, began: Time, status: &mut EtcdBackupStatus) -> Result<Finding> {
+        let turn = {
+            let mut turns = self.turns.lock();
+            turns.retain(|_, turn| Arc::strong_count(turn) > 1);
+            turns.entry(backup.namespace()).or_default().clone()
+        };
+        let (_turn, _slot) = (turn.lock().await, self.slots.acquire().await);
+        let run = tokio::time::timeout(LONGEST_RUN, Box::pin(self.back_up(backup, began, status)));
+        run.await.map_err(|_| Problem::new("TimedOut", "The backup took over an hour"))?
+    }
+
+    async fn back_up(&self, backup: &EtcdBackup, began: Time, status: &mut EtcdBackupStatus) -> Result<Finding> {
+        let (context, spec) = (self.context, &backup.spec);
+        let secret = spec.etcd_secret_ref.clone().unwrap_or_else(|| format!("{}-etcd", spec.cluster_name));
+        let secret = context.secret(&backup.namespace().unwrap_or_default(), &secret).await?;
+        let mut etcd = Etcd::connect(&secret, context.limits.egress).await?;
+        // An etcd that is made again at the same address has the same ID.
+        let source = digest(&json!([etcd.cluster_id, secret.optional("ca.crt")]));
+        let shelf = Shelf::open(context, backup, &source).await?;
         let (name, mut stored) = (shelf.name(began.0), shelf.list().await?);
         if !stored.iter().any(|it| it.location == name) {
-            let secret = spec.etcd_secret_ref.clone().unwrap_or_else(|| format!("{}-etcd", spec.cluster_name));
-            let secret = context.secret(&backup.namespace().unwrap_or_default(), &secret).await?;
-            let chunks = Etcd::connect(&secret, context.limits.egress).await?.snapshot().await?;
-            stored.push(snapshot::store(chunks, &*shelf.store, &name).await?);
+            stored.push(snapshot::store(etcd.snapshot().await?, &*shelf.store, &name).await?);
         }
         status.backup_size = stored.iter().find(|it| it.location == name).map(|it| units::quantity(it.size));
         (status.last_backup_time, status.last_backup, status.backup_count) =
@@ -122,9 +144,15 @@ impl Backups<'_> {
 
         stored.retain(|it| it.location < name);
         for old in stored.iter().rev().skip(spec.retention.saturating_sub(1) as usize) {
-            shelf.delete(old).await?;
+            // No failure, or the retries would fill the storage and then crowd out all older backups.
+            if let Err(problem) = shelf.delete(old).await {
+                return Ok(Finding::yes(
+                    "NotPruned",
+                    format!("The newest backup is verified, but an old one stays: {problem}"),
+                ));
+            }
             status.backup_count -= 1;
         }
-        Ok(())
+        Ok(Finding::yes(RESOURCE_READY, "The newest backup is verified"))
     }
 }

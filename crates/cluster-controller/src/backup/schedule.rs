@@ -3,6 +3,7 @@
 use chrono::DateTime;
 use croner::Cron;
 use drover_api::clusters::backup::{BackupPhase, EtcdBackupStatus};
+use drover_api::machines::READY;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::context::{Result, invalid};
@@ -28,27 +29,19 @@ fn after(cron: &Cron, time: Timestamp) -> Option<Timestamp> {
 }
 
 /// It counts from the newest attempt, so however many runs were missed, one makes up for them.
-/// The first is due at once, so that a wrong login shows now and not in six hours.
+/// The first is due at once, as is one after an edit, so that a wrong login shows now and not in six hours.
 pub fn next(cron: Option<&Cron>, status: &EtcdBackupStatus, is_edited: bool) -> Option<Timestamp> {
     let Some(last) = status.last_attempt_time.as_ref().map(|time| time.0) else { return Some(Timestamp::UNIX_EPOCH) };
+    if is_edited {
+        return Some(last);
+    }
     let scheduled = cron.and_then(|cron| after(cron, last));
     if status.phase != Some(BackupPhase::Failed) {
         return scheduled;
     }
-    let failing = status
-        .conditions
-        .get(drover_api::machines::READY)
-        .map_or(FIRST_RETRY, |it| last.duration_since(it.last_transition_time.0));
-    let is_fresh =
-        status.conditions.get(drover_api::machines::READY).is_some_and(|it| it.observed_generation.is_none());
-    let retry = last
-        + if is_edited {
-            SignedDuration::ZERO
-        } else if is_fresh {
-            FIRST_RETRY
-        } else {
-            failing.clamp(FIRST_RETRY, LONGEST_RETRY)
-        };
+    let stored = status.conditions.get(READY).filter(|it| it.observed_generation.is_some());
+    let failing = stored.map_or(FIRST_RETRY, |it| last.duration_since(it.last_transition_time.0));
+    let retry = last + failing.clamp(FIRST_RETRY, LONGEST_RETRY);
     Some(scheduled.map_or(retry, |scheduled| scheduled.min(retry)))
 }
 

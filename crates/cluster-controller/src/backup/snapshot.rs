@@ -13,7 +13,9 @@ use super::storage::failed;
 use crate::context::Result;
 use crate::etcd::{self, Chunk};
 
-/// S3's least. Its ten thousand parts then hold 48 GiB, six times what etcd is meant for.
+/// Four times what etcd is meant for.
+const MAX_BYTES: u64 = 32 << 30;
+/// S3's least. Its ten thousand parts then hold 48 GiB.
 const PART_BYTES: usize = 5 << 20;
 const PARTS_AT_ONCE: usize = 3;
 const DIGEST_BYTES: usize = 32;
@@ -50,6 +52,9 @@ async fn copy(chunks: impl Stream<Item = Result<Chunk, Status>>, upload: &mut Wr
         upload.wait_for_capacity(PARTS_AT_ONCE).await.map_err(failed)?;
         upload.write(&blob);
         size += blob.len() as u64;
+        if size > MAX_BYTES {
+            return Err(etcd::unavailable("the snapshot is over 32 GiB"));
+        }
     }
     // So that a part which failed is seen here, where the upload is then aborted.
     upload.wait_for_capacity(0).await.map_err(failed)?;

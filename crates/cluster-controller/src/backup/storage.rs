@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use drover_api::clusters::EtcdBackup;
 use drover_api::clusters::backup::StorageType;
 use drover_runtime::{Egress, Problem};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use object_store::aws::AmazonS3Builder;
@@ -23,11 +23,15 @@ use reqwest::Certificate;
 use crate::context::{Context, Result, Values, cause, invalid};
 
 const PART_TIMEOUT: Duration = Duration::from_mins(2);
+/// A page of a listing is the longest.
+const MAX_ANSWER_BYTES: usize = 8 << 20;
+/// Above the largest retention.
+const MAX_LISTED: usize = 110_000;
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ.db";
 
 pub struct Shelf {
     pub store: Box<dyn ObjectStore>,
-    /// It ends in the object's UID, so nothing else that is stored can be taken for ours.
+    /// It has the object's UID in it, so nothing else that is stored can be taken for ours.
     folder: Path,
 }
 
@@ -41,12 +45,27 @@ pub fn failed(error: object_store::Error) -> Problem {
 #[derive(Clone, Debug)]
 struct Guarded(reqwest::Client, Egress);
 
+/// The rest of an error's body may quote the login, or be from a service that the tenant cannot reach itself.
+fn error_code(body: &str) -> &str {
+    let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>"));
+    code.map(|(code, _)| code).filter(|code| code.len() <= 64).unwrap_or_default()
+}
+
 #[async_trait]
 impl HttpService for Guarded {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let url = request.uri().to_string().parse().map_err(|error| HttpError::new(HttpErrorKind::Unknown, error))?;
         self.1.check(&url).map_err(|objection| HttpError::new(HttpErrorKind::Unknown, invalid(objection)))?;
-        self.0.call(request).await
+        let (head, body) = self.0.call(request).await?.into_parts();
+        let (mut chunks, mut bytes) = (body.bytes_stream(), Vec::new());
+        while let Some(chunk) = chunks.try_next().await? {
+            bytes.extend(chunk);
+            if bytes.len() > MAX_ANSWER_BYTES {
+                return Err(HttpError::new(HttpErrorKind::Decode, invalid("The storage's answer is too long")));
+            }
+        }
+        let body = if head.status.is_success() { bytes } else { error_code(&String::from_utf8_lossy(&bytes)).into() };
+        Ok(HttpResponse::from_parts(head, body.into()))
     }
 }
 
@@ -122,11 +141,12 @@ fn remote(kind: StorageType, bucket: &str, secret: &Values, egress: Egress) -> R
 }
 
 impl Shelf {
-    pub async fn open(context: &Context, backup: &EtcdBackup) -> Result<Self> {
+    /// Each `source` has a folder of its own, so that a new and empty etcd never rotates out an older one's backups.
+    pub async fn open(context: &Context, backup: &EtcdBackup, source: &str) -> Result<Self> {
         let (place, namespace) = (&backup.spec.storage_location, backup.namespace().unwrap_or_default());
         let prefix = place.path.as_deref().unwrap_or_default().trim().trim_matches('/');
         let own = format!("{}-{}", drover_api::naming::stem(&backup.name_any()), backup.uid().unwrap_or_default());
-        let folder = Path::parse(format!("{prefix}/{own}"))
+        let folder = Path::parse(format!("{prefix}/{own}/{source}"))
             .map_err(|_| invalid("path must have no empty part, no . and no .."))?;
         if place.type_ != StorageType::Local {
             let secret = context.secret(&namespace, place.secret_ref.as_deref().unwrap_or_default()).await?;
@@ -159,7 +179,8 @@ impl Shelf {
 
     /// Ours, oldest first.
     pub async fn list(&self) -> Result<Vec<ObjectMeta>> {
-        let mut all: Vec<_> = self.store.list(Some(&self.folder)).try_collect().await.map_err(failed)?;
+        let mut all: Vec<_> =
+            self.store.list(Some(&self.folder)).take(MAX_LISTED).try_collect().await.map_err(failed)?;
         let time = |it: &ObjectMeta| jiff::civil::DateTime::strptime(TIME_FORMAT, it.location.filename()?).ok();
         all.retain(|it| time(it).is_some() && it.location.parts().count() == self.folder.parts().count() + 1);
         all.sort_by(|a, b| a.location.cmp(&b.location));
@@ -168,5 +189,16 @@ impl Shelf {
 
     pub async fn delete(&self, old: &ObjectMeta) -> Result<()> {
         self.store.delete(&old.location).await.map_err(failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_code_of_an_error_is_kept() {
+        let expired = "<Error><Code>ExpiredToken</Code><Token-0>secret</Token-0></Error>";
+        assert_eq!([expired, "secret"].map(error_code), ["ExpiredToken", ""]);
     }
 }

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Pass;
 use super::kubeadm::API_PORT;
-use super::nodes::{CONTROL_PLANE, address_of, is_leaving, pool_of};
+use super::nodes::{CONTROL_PLANE, address_of, has_joined, is_leaving, pool_of};
 use super::pki::{self, Data};
 use super::workload::Workload;
 use crate::context::{Context, Result, Values, invalid};
@@ -38,7 +38,7 @@ pub async fn keep_shared_ip(
 ) -> Result<Arc<SharedIp>> {
     // A joining API server opens its port long before it can serve, and kubeadm joins through this very address.
     let mut serving = machines.to_vec();
-    serving.retain(|machine| machine.annotations().contains_key(super::nodes::JOINED_ANNOTATION));
+    serving.retain(|machine| has_joined(machine));
     let pool_members =
         if masters(&serving).next().is_some() { masters(&serving) } else { masters(machines) }.cloned().collect();
     // The address is in every certificate, so a shared IP that is made again must get the same one.

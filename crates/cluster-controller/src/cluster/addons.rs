@@ -63,6 +63,7 @@ pub async fn apply(
     pod_cidr: &str,
     default_class: Option<&String>,
 ) -> Result<()> {
+    let mut unseen = default_class;
     for (manifest, text) in manifests {
         let text = match text {
             Some(text) => text,
@@ -80,6 +81,7 @@ pub async fn apply(
             if object.types.as_ref().is_some_and(|it| it.kind == "StorageClass")
                 && object.metadata.name.as_ref() == default_class
             {
+                unseen = None;
                 object.annotations_mut().insert("storageclass.kubernetes.io/is-default-class".into(), "true".into());
             }
             workload.apply(&object).await.map_err(|problem| Problem {
@@ -88,5 +90,6 @@ pub async fn apply(
             })?;
         }
     }
-    Ok(())
+    unseen
+        .map_or(Ok(()), |name| Err(invalid(format!("No manifest has the StorageClass {name} that defaultClass names"))))
 }

@@ -30,7 +30,7 @@ impl Default for Thresholds {
 }
 
 pub struct Pressure {
-    /// It has its size, and each node is ready.
+    /// It has its size, and no node is still joining.
     pub is_settled: bool,
     /// For how long the oldest pod that would fit has been unschedulable.
     pub wanted_for: Option<Duration>,

@@ -56,6 +56,12 @@ impl Kubeadm<'_> {
             "networking": {"podSubnet": self.pod_cidr, "serviceSubnet": self.service_cidr},
             "apiServer": {"extraArgs": self.arguments(&[("enable-admission-plugins", plugins.join(","))].into())},
         });
+        // Later versions have these on. Without the second, a new kubelet would talk to older API servers.
+        for (gate, minors) in [("EtcdLearnerMode", 27..=28), ("ControlPlaneKubeletLocalMode", 31..=32)] {
+            if minors.contains(&self.version.minor) {
+                fields["featureGates"][gate] = true.into();
+            }
+        }
         if let Some(repository) = &self.settings.image_repository {
             fields["imageRepository"] = repository.as_str().into();
         }
@@ -116,7 +122,7 @@ mod tests {
         let (file, kubeadm) =
             (tempfile::NamedTempFile::new().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/../../.tools/bin/kubeadm"));
         for settings in &[ClusterSettings::default(), serde_json::from_value(full).unwrap()] {
-            for (minor, role) in [28, 34]
+            for (minor, role) in [30, 31, 34]
                 .into_iter()
                 .flat_map(|minor| [Role::First, Role::ControlPlane, Role::Worker].map(|role| (minor, role)))
             {
@@ -130,8 +136,11 @@ mod tests {
                     settings,
                 };
                 // This kubeadm reads the older format too, but refuses a cluster that old.
-                std::fs::write(&file, ours.configuration(&pki, "a-1", role).unwrap().replace("v1.28.0", "v1.34.0"))
-                    .unwrap();
+                std::fs::write(
+                    &file,
+                    ours.configuration(&pki, "a-1", role).unwrap().replace(&version.to_string(), "1.34.0"),
+                )
+                .unwrap();
                 let verdict = Command::new(kubeadm)
                     .args(["config", "validate", "--allow-deprecated-api", "--config"])
                     .arg(file.path())

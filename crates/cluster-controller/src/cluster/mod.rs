@@ -23,12 +23,12 @@ use drover_api::clusters::cluster::{ClusterEndpoint, KubernetesClusterStatus};
 use drover_api::clusters::{KubernetesCluster, KubernetesProvider, SharedIp};
 use drover_api::condition::Finding;
 use drover_api::machines::{Machine, READY, RESOURCE_READY};
+use drover_api::naming::digest;
 use drover_runtime::{Next, Problem, Reconciler, edits, is_owned_by, key, owners, wake};
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use self::kubeadm::{API_PORT, Kubeadm, Role};
 use self::nodes::{CONTROL_PLANE, Sight, pool_of};
@@ -75,10 +75,6 @@ struct Pass<'a> {
     machines: Vec<Arc<Machine>>,
 }
 
-fn digest(value: &serde_json::Value) -> String {
-    hex::encode(&Sha256::digest(value.to_string())[..6])
-}
-
 impl Reconciler for Clusters<'_> {
     type Object = KubernetesCluster;
     type Error = Problem;
@@ -99,11 +95,12 @@ impl Reconciler for Clusters<'_> {
         } else if context.clusters.set_finalizer(cluster, FINALIZER, true).await? {
             return Ok(Next::OnChange);
         }
-        let provider = &*provider::of(context, cluster)?;
-        provider::validate(&provider.spec)?;
         let mut machines = context.machines.filter(|machine| is_owned_by(machine, cluster));
         machines.sort_by_key(|machine| machine.name_any());
-        let version = pin(cluster, provider, &machines, status)?;
+        let provider = &*provider::of(context, cluster, status.provider.as_ref().filter(|_| !machines.is_empty()))?;
+        provider::validate(&provider.spec)?;
+        let is_meant = provider::of(context, cluster, None).is_ok_and(|meant| meant.uid() == provider.uid());
+        let version = pin(cluster, provider, is_meant, &machines, status)?;
         let shared = access::keep_shared_ip(context, cluster, &machines).await?;
         let stored = cluster.status.as_ref().filter(|it| {
             (&it.provider, &it.version, &it.pod_cidr) == (&status.provider, &status.version, &status.pod_cidr)
@@ -112,7 +109,10 @@ impl Reconciler for Clusters<'_> {
         else {
             status.conditions.set(
                 READY,
-                Finding::no(PROGRESSING, shared_ip_trouble(&shared).unwrap_or("Waiting for a shared address".into())),
+                Finding::no(
+                    PROGRESSING,
+                    shared_ip_trouble(&shared).unwrap_or("Recording its address and its version".into()),
+                ),
             );
             return Ok(Next::OnChange);
         };
@@ -155,11 +155,14 @@ fn shared_ip_trouble(shared: &SharedIp) -> Option<String> {
 fn pin(
     cluster: &KubernetesCluster,
     provider: &KubernetesProvider,
+    is_meant: bool,
     machines: &[Arc<Machine>],
     status: &mut KubernetesClusterStatus,
 ) -> Result<Version> {
     let wanted = Version::parse(cluster.spec.topology.version.as_deref().unwrap_or(provider::version(&provider.spec)))?;
-    let mut remarks = Vec::new();
+    let mut remarks = Vec::from_iter(
+        (!is_meant).then(|| format!("The cluster keeps the provider {} that it began with", key(provider))),
+    );
     for (kept, range) in
         [&mut status.pod_cidr, &mut status.service_cidr].into_iter().zip(provider::ranges(&provider.spec))
     {
@@ -168,7 +171,7 @@ fn pin(
         remarks.extend((kept != range).then(|| format!("The cluster keeps the range {kept} that it began with")));
     }
     // Only nodes that have joined count, so that an upgrade whose first node fails can be taken back.
-    let joined = machines.iter().filter(|machine| machine.annotations().contains_key(nodes::JOINED_ANNOTATION));
+    let joined = machines.iter().filter(|machine| nodes::has_joined(machine));
     let running = joined.filter_map(|machine| Version::parse(machine.spec.os.as_ref()?.version.as_ref()?).ok());
     let version = match (running.clone().min(), running.max()) {
         (Some(oldest), Some(newest)) if wanted.minor < newest.minor || wanted.minor > oldest.minor + 1 => {

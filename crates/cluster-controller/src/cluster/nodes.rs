@@ -1,10 +1,10 @@
 //! Adds and removes a cluster's nodes. What a node is for, and that it is leaving, is stored on its Machine.
 
 use drover_api::machines::machine::{Disk, Interface, Network, Os, SecretKey};
-use drover_api::machines::{Machine, MachineSpec, Reference};
+use drover_api::machines::{Machine, MachineSpec, READY, Reference};
 use drover_runtime::Problem;
 use futures::future::join_all;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use serde_json::json;
@@ -23,9 +23,14 @@ const CLUSTER_LABEL: &str = "vitistack.io/cluster";
 const POOL_LABEL: &str = "vitistack.io/pool";
 const TEMPLATE_ANNOTATION: &str = "vitistack.io/template";
 const FIRST_ANNOTATION: &str = "vitistack.io/first";
-pub const JOINED_ANNOTATION: &str = "vitistack.io/joined";
-/// A person may set it too, to have a node drained and replaced.
+const JOINED_ANNOTATION: &str = "vitistack.io/joined";
 const LEAVING_ANNOTATION: &str = "vitistack.io/leaving";
+/// A person's request for a new node in its place.
+const REPLACE_ANNOTATION: &str = "vitistack.io/replace";
+/// kubeadm's certificates last for a year.
+const MASTER_LIFETIME: SignedDuration = SignedDuration::from_hours(270 * 24);
+/// `kubeadm join` is tried once, and has given up long before.
+const JOIN_TIMEOUT: SignedDuration = SignedDuration::from_mins(30);
 
 pub fn pool_of(machine: &Machine) -> &str {
     machine.labels().get(POOL_LABEL).map_or(CONTROL_PLANE, String::as_str)
@@ -37,6 +42,20 @@ pub fn template_of(machine: &Machine) -> &str {
 
 pub fn is_leaving(machine: &Machine) -> bool {
     machine.metadata.deletion_timestamp.is_some() || machine.annotations().contains_key(LEAVING_ANNOTATION)
+}
+
+pub fn has_joined(machine: &Machine) -> bool {
+    machine.annotations().contains_key(JOINED_ANNOTATION)
+}
+
+/// Whether it is to be replaced although its template is the current one.
+fn is_worn_out(machine: &Machine, is_ready: bool, now: Timestamp) -> bool {
+    let running = machine.status.as_ref().and_then(|it| it.conditions.get(READY)).filter(|it| it.status == "True");
+    let is_late = running.is_some_and(|it| now.duration_since(it.last_transition_time.0) > JOIN_TIMEOUT);
+    let is_old = machine.creation_timestamp().is_some_and(|made| now.duration_since(made.0) > MASTER_LIFETIME);
+    machine.annotations().contains_key(REPLACE_ANNOTATION)
+        || (is_late && !is_ready && !has_joined(machine))
+        || (is_old && pool_of(machine) == CONTROL_PLANE)
 }
 
 pub fn address_of(machine: &Machine) -> Option<&String> {
@@ -111,7 +130,8 @@ impl Sight {
             Member {
                 name,
                 pool: pool.into(),
-                template: template_of(machine).into(),
+                template: if is_worn_out(machine, is_ready, Timestamp::now()) { "" } else { template_of(machine) }
+                    .into(),
                 is_ready,
                 is_leaving: is_leaving(machine),
                 load,
@@ -186,8 +206,7 @@ impl Pass<'_> {
             ssh_keys: self.cluster.spec.ssh_keys.clone(),
             user_data_secret_ref: Some(SecretKey { name: format!("{name}-bootstrap"), key: None }),
             tags: self.cluster.spec.data.environment.iter().map(|it| ("environment".into(), it.clone())).collect(),
-            // Nodes of one template only, so that a replacement needs no spare host.
-            anti_affinity_group: is_master.then(|| format!("{cluster}-{}", self.template(pool))),
+            anti_affinity_group: is_master.then(|| format!("{cluster}-control")),
             ..MachineSpec::default()
         };
         let mut machine = Machine::new("", spec);
@@ -207,7 +226,7 @@ impl Pass<'_> {
             CONTROL_PLANE => Role::ControlPlane,
             _ => Role::Worker,
         };
-        let is_due = !is_leaving(machine) && !machine.annotations().contains_key(JOINED_ANNOTATION);
+        let is_due = !is_leaving(machine) && !has_joined(machine);
         if is_due && self.context.secrets.get(&namespace, &name).await?.is_none() {
             let data = |_: Option<&Values>| {
                 Ok([("userData".into(), self.kubeadm.user_data(&self.pki, &machine.name_any(), role)?)].into())
@@ -226,7 +245,8 @@ impl Pass<'_> {
             } else {
                 self.welcome(&sight, machine, &member).await
             };
-            waiting = waiting.or(step?);
+            // One node's trouble must not hold up the others.
+            waiting = step.map_or_else(|problem| Some(format!("{}: {problem}", member.name)), |it| waiting.or(it));
         }
         // What is left of Machines that have gone, also of one that a person deleted.
         let is_known = |name: &String| self.machines.iter().any(|machine| machine.name_any() == *name);
@@ -241,11 +261,15 @@ impl Pass<'_> {
             return sight.dismiss(&stray).await.map(|()| Some(format!("Removing {} from etcd", stray.name)));
         }
 
-        for step in plan::plan(pools, &sight.members) {
+        let steps = plan::plan(pools, &sight.members);
+        if steps.iter().any(|step| matches!(step, Step::Add(_))) {
+            sight.workload.configure(&self.kubeadm.cluster_configuration()).await?;
+        }
+        for step in steps {
             waiting.get_or_insert_with(|| "Changing its nodes".into());
             match step {
                 Step::Add(pool) if pool == CONTROL_PLANE => {
-                    sight.workload.configure(&self.kubeadm.cluster_configuration()).await?;
+                    self.make_room(&sight).await?;
                     self.add(&pool, Role::ControlPlane).await?;
                 }
                 Step::Add(pool) => self.add(&pool, Role::Worker).await?,
@@ -259,17 +283,23 @@ impl Pass<'_> {
         Ok(waiting)
     }
 
+    /// Lets a new control plane node share a host with one that it replaces, so that it needs no spare host.
+    async fn make_room(&self, sight: &Sight) -> Result<()> {
+        let current = self.template(CONTROL_PLANE);
+        for (machine, member) in self.machines.iter().zip(&sight.members) {
+            if machine.spec.anti_affinity_group.is_some() && member.template != current {
+                self.context.machines.patch(machine, json!({"spec": {"antiAffinityGroup": null}})).await?;
+            }
+        }
+        Ok(())
+    }
+
     async fn annotate(&self, machine: &Machine, annotation: &str) -> Result<()> {
         Ok(self.context.machines.patch_metadata(machine, json!({"annotations": {annotation: ""}})).await.map(drop)?)
     }
 
     async fn welcome(&self, sight: &Sight, machine: &Machine, member: &Member) -> Result<Option<String>> {
-        if let Some(node) = sight.nodes.iter().find(|node| node.name_any() == member.name) {
-            let mut labels = self.labels(&member.pool);
-            labels.insert(OURS_LABEL.into(), member.name.clone());
-            sight.workload.label(node, &labels).await?;
-        }
-        if !machine.annotations().contains_key(JOINED_ANNOTATION) {
+        if !has_joined(machine) {
             sight
                 .workload
                 .keep_token(
@@ -280,6 +310,11 @@ impl Pass<'_> {
             if member.is_ready {
                 self.annotate(machine, JOINED_ANNOTATION).await?;
             }
+        }
+        if let Some(node) = sight.nodes.iter().find(|node| node.name_any() == member.name) {
+            let mut labels = self.labels(&member.pool);
+            labels.insert(OURS_LABEL.into(), member.name.clone());
+            sight.workload.label(node, &labels).await?;
         }
         Ok((!member.is_ready).then(|| awaited(machine)))
     }
@@ -300,5 +335,27 @@ impl Pass<'_> {
             self.context.machines.delete(machine).await?;
         }
         Ok(Some(format!("Deleting {name}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_worn_out_by_age_by_failing_to_join_or_on_request() {
+        let made: Timestamp = "2027-01-01T00:00:00Z".parse().unwrap();
+        let after = |hours, pool: &str, annotation: &str| {
+            let ready =
+                json!({"type": READY, "status": "True", "reason": "", "message": "", "lastTransitionTime": made});
+            let metadata =
+                json!({"creationTimestamp": made, "labels": {POOL_LABEL: pool}, "annotations": {annotation: ""}});
+            let machine =
+                serde_json::from_value(json!({"metadata": metadata, "spec": {}, "status": {"conditions": [ready]}}));
+            is_worn_out(&machine.unwrap(), false, made + SignedDuration::from_hours(hours))
+        };
+        assert_eq!([6000, 7000].map(|hours| after(hours, CONTROL_PLANE, JOINED_ANNOTATION)), [false, true]);
+        assert_eq!([0, 1].map(|hours| after(hours, "a", "other")), [false, true]);
+        assert!(after(0, "a", REPLACE_ANNOTATION) && !after(7000, "a", JOINED_ANNOTATION));
     }
 }

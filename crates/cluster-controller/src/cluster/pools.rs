@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::autoscale::{self, Pressure};
-use super::nodes::{CONTROL_PLANE, Sight};
+use super::nodes::{CONTROL_PLANE, Sight, has_joined, is_leaving, pool_of};
 use super::plan::Pool;
 use super::{Pass, digest, usage};
 use crate::context::Result;
@@ -93,13 +93,16 @@ impl Pass<'_> {
         {
             let now = status.pool_sizes.get(&pool.name).copied().unwrap_or(pool.replicas);
             let members: Vec<_> = sight.members.iter().filter(|member| member.pool == pool.name).collect();
-            let is_settled = members.len() == now as usize
+            let is_sound = members.len() == now as usize
                 && members.iter().all(|it| it.is_ready && !it.is_leaving && it.template == self.template(&pool.name));
+            // A node that has died must not keep the pool from growing for its pods.
+            let staying = || self.machines.iter().filter(|it| pool_of(it) == pool.name && !is_leaving(it));
+            let is_settled = staying().count() >= now as usize && staying().all(|machine| has_joined(machine));
             let since = waiting.iter().filter(|(_, pod)| self.would_take(pool, pod)).map(|(since, _)| *since).min();
             // Each pod grows one pool only.
             waiting.retain(|(_, pod)| (is_settled && now >= bounds.max_replicas) || !self.would_take(pool, pod));
             let was_idle = idle_since.remove(&pool.name);
-            if is_settled
+            if is_sound
                 && since.is_none()
                 && autoscale::is_idle(&members.iter().map(|it| it.load).collect::<Vec<_>>(), &thresholds)
             {

@@ -8,6 +8,7 @@ use drover_runtime::{Problem, key};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, PodSpec, Secret};
+use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use kube::api::{DeleteParams, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::discovery::{Scope, pinned_kind};
 use kube::{Api, Client, ResourceExt};
@@ -24,6 +25,12 @@ const PAGE_SIZE: u32 = 250;
 const MAX_PODS: usize = 50_000;
 /// On a Node that we made, so that no other is ever deleted.
 pub const OURS_LABEL: &str = "vitistack.io/machine";
+
+/// Newer versions need these, and only `kubeadm init` makes them. Each has its name, its role and its subject.
+const BINDINGS: [(&str, &str, &str, &str); 2] = [
+    ("kubeadm:cluster-admins", "cluster-admin", "Group", "kubeadm:cluster-admins"),
+    ("kubeadm:apiserver-kubelet-client", "system:kubelet-api-admin", "User", "kube-apiserver-kubelet-client"),
+];
 
 pub struct Workload(pub Client);
 
@@ -134,8 +141,16 @@ impl Workload {
         call(api.patch(&name, &as_us(), &Patch::Apply(manifest))).await.map(drop)
     }
 
-    /// A control plane node that joins takes its version and its flags from this.
+    /// What `kubeadm upgrade` would do for a node that joins, which takes its version and its flags from this.
     pub async fn configure(&self, cluster_configuration: &Value) -> Result<()> {
+        for (name, role, kind, subject) in BINDINGS {
+            let binding = json!({
+                "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": name},
+                "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+                "subjects": [{"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": subject}],
+            });
+            call(Api::<ClusterRoleBinding>::all(self.0.clone()).patch(name, &as_us(), &Patch::Apply(binding))).await?;
+        }
         let patch = json!({"data": {"ClusterConfiguration": cluster_configuration.to_string()}});
         call(self.system::<ConfigMap>().patch("kubeadm-config", &PatchParams::default(), &Patch::Merge(patch)))
             .await

@@ -45,15 +45,17 @@ fn plan<'a>(server: &Server, shared: &'a [SharedDisks]) -> Plan<'a> {
         }
         // It may be halfway to another host, and running there.
         _ if task.is_some() || !["active", "stopped", "error"].contains(&&*server.state) => Plan::Leave(format!(
-            "It is {}. If it runs nowhere: openstack server set --state error",
-            task.unwrap_or(&server.state)
+            "It is {}. If it runs nowhere: openstack server set --state error {}",
+            task.unwrap_or(&server.state),
+            server.id
         )),
         _ if server.has_only_volumes() => Plan::Anywhere,
         (_, Some(group)) => Plan::Among(&group.hosts),
         (Some(_), None) => Plan::Anywhere,
         (None, None) => Plan::Leave(format!(
             "Its disks were not proved to be shared, and a rebuild would lose their data. To accept that: \
-             openstack server set --property {CONSENT}=always"
+             openstack server set --property {CONSENT}=always {}",
+            server.id
         )),
     }
 }

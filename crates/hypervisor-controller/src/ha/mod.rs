@@ -228,7 +228,11 @@ impl Guard<'_> {
         if spec.clear_fence.as_ref() != Some(&fence.id) || !is_done {
             return Ok(if is_done { Next::OnChange } else { Next::After(EVACUATION_POLL_INTERVAL) });
         } else if spec.maintenance == Some(Maintenance::Ha) || self.is_tainted(hypervisor) {
-            let message = format!("The host is back. Remove maintenance: ha and the taint {OUT_OF_SERVICE_TAINT}");
+            let message = if self.is_tainted(hypervisor) {
+                format!("The host is back. Remove its Node's taint {OUT_OF_SERVICE_TAINT}")
+            } else {
+                "The host is back. Remove maintenance: ha".into()
+            };
             status.conditions.set(FENCED, Finding::no("NotCleared", message));
             return Ok(Next::OnChange);
         }

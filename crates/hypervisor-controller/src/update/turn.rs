@@ -111,6 +111,8 @@ pub fn decide(seen: &Seen, progress: &mut UpdateStatus) -> (Finding, Option<Comm
     let to_install = missing.filter(|version| progress.installed.as_deref() != Some(version));
     if to_install.is_none() && !hypervisor.awaits_reboot() {
         progress.turn = None;
+        // If the host leaves this version again, it may no longer have it.
+        progress.installed.take_if(|_| missing.is_none());
         let staged =
             |version| Finding::yes(step::INSTALLED, format!("{version} is installed, and runs after a reboot"));
         return (missing.map_or(Finding::yes(step::COMPLETED, "Nothing is left to do"), staged), None);

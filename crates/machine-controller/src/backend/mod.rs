@@ -11,10 +11,11 @@ use async_trait::async_trait;
 use drover_api::machines::machine::Blueprint;
 use drover_api::machines::provider::{MachineProviderSpec, ProviderType};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
-use drover_runtime::{Problem, edits};
+use drover_api::naming::digest;
+use drover_runtime::edits;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use sha2::{Digest, Sha256};
+use jiff::Timestamp;
 
 use crate::context::{Context, Result};
 use crate::seed::Seed;
@@ -69,6 +70,13 @@ pub enum Sighting {
     Absent,
 }
 
+/// A guest that was set aside.
+pub struct Deleted {
+    pub at: Timestamp,
+    /// What a Machine that takes it over starts from. Its disks are listed, so that none of them is made anew.
+    pub status: MachineStatus,
+}
+
 #[async_trait]
 pub trait Backend: Sync {
     fn features(&self) -> &'static [&'static str];
@@ -85,26 +93,25 @@ pub trait Backend: Sync {
     /// An error if no Machine can be made, and a message if only some part is down.
     async fn health(&self, provider: &MachineProvider) -> Result<Option<String>>;
 
-    /// For `spec.restore`: sets the ID and the host of the guest that was deleted.
-    async fn find_deleted(&self, _: &Machine, _: &MachineProvider, _: &mut MachineStatus) -> Result<()> {
-        Err(Problem::new("Unsupported", "The provider does not support restore"))
+    /// The guests that were set aside for a Machine of this name.
+    async fn find_deleted(&self, machine: &Machine, provider: &MachineProvider) -> Result<Vec<Deleted>>;
+
+    /// Destroys the guests that were set aside before this time, if nothing else does.
+    async fn purge(&self, _: &MachineProvider, _before: Timestamp) -> Result<()> {
+        Ok(())
     }
 
     /// Takes the guest a step closer. It may create it only while `status.created` is false, and an error must never
     /// be taken for its absence.
     async fn converge(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting>;
 
-    /// Stops the guest as `job.power` says, and then deletes it.
+    /// Stops the guest as `job.power` says, and then sets it aside.
     async fn remove(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting>;
 
     /// How often to look at a guest that is at rest, if no event tells.
     fn poll_interval(&self) -> Option<Duration> {
         None
     }
-}
-
-fn digest(value: &serde_json::Value) -> String {
-    hex::encode(&Sha256::digest(value.to_string())[..6])
 }
 
 /// The fields of a provider that only libvirt reads.

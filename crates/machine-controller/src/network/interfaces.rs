@@ -58,7 +58,10 @@ impl Wiring<'_> {
     fn interface(&mut self, spec: &Interface) -> Result<ResolvedInterface> {
         let earlier = self.status.resolved.iter().flat_map(|it| &it.interfaces).find(|it| it.name == spec.name);
         let bridges = &self.provider.bridges;
-        let bridge = bridges.iter().find(|bridge| spec.bridge.as_ref().is_none_or(|name| bridge.name == *name));
+        // A new order of the provider's bridges must not move it.
+        let kept = earlier.map(|it| &it.bridge).filter(|name| bridges.iter().any(|bridge| bridge.name == **name));
+        let bridge =
+            bridges.iter().find(|bridge| spec.bridge.as_ref().or(kept).is_none_or(|name| bridge.name == *name));
         let bridge = bridge.ok_or_else(|| {
             not_allowed(format!("The provider's bridges lack {}", spec.bridge.as_deref().unwrap_or("one for it")))
         })?;
@@ -141,7 +144,7 @@ impl Wiring<'_> {
                 network.status.as_ref().and_then(|it| it.conditions.get(READY)).filter(|_| super::is_refused(network));
             return Err(Problem::new(
                 "NetworkNotReady",
-                format!("{name}: {}", why.map_or("It is being changed", |it| &it.message)),
+                format!("{name}: {}", why.map_or("It is being changed or deleted", |it| &it.message)),
             ));
         }
         let mut pools = pools(&network.spec)?;

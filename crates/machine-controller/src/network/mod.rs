@@ -82,6 +82,9 @@ impl Networks<'_> {
         status.allocated_addresses = pools.iter().map(|pool| holders.count(vlan, pool)).sum();
         status.available_addresses = pools.iter().map(addresses::Pool::size).sum::<u64>() - status.allocated_addresses;
         Ok(match status.available_addresses {
+            _ if network.metadata.deletion_timestamp.is_some() => {
+                Finding::yes("InUse", "It goes once no Machine is on it")
+            }
             0 => Finding::no(EXHAUSTED, "Every address is taken"),
             _ => Finding::yes(RESOURCE_READY, "Machines can use it"),
         })

@@ -48,9 +48,9 @@ impl Rules {
 
     pub fn may_use(&self, namespace: &str, network: &NetworkConfiguration) -> bool {
         network.namespace().as_deref() == Some(namespace)
-            || self
-                .segment_of(network)
-                .is_some_and(|it| it.spec.allowed_namespaces.iter().any(|allowed| allowed == namespace))
+            || self.segment_of(network).is_some_and(|it| {
+                it.spec.allowed_namespaces.iter().any(|allowed| allowed == "*" || allowed == namespace)
+            })
     }
 
     /// Whether a VLAN is closed to interfaces that have no network.
@@ -74,15 +74,13 @@ impl Rules {
         for other in rivals {
             let (is_on_vlan, is_beside) =
                 (other.spec.vlan_id() == vlan, other.metadata.namespace == network.metadata.namespace);
+            let rival = if is_beside { key(&**other) } else { "another namespace's network".into() };
             if (is_on_vlan || is_beside) && overlaps(&other.spec.cidr, &network.spec.cidr) {
-                return Err(Problem::new(
-                    "Overlap",
-                    format!("It overlaps {}, which has {}", key(&**other), other.spec.cidr),
-                ));
+                return Err(Problem::new("Overlap", format!("It overlaps {rival}, which has {}", other.spec.cidr)));
             } else if is_on_vlan && self.wall(other) != wall {
                 return Err(Problem::new(
                     "VlanShared",
-                    format!("{} has VLAN {vlan} too, and one of the two is isolated", key(&**other)),
+                    format!("It shares VLAN {vlan} with {rival}, and one of the two is isolated"),
                 ));
             }
         }

@@ -8,7 +8,7 @@ use drover_e2e::nova::text;
 use drover_e2e::{attempt, becomes, sh, until};
 use serde_json::{Value, json};
 
-use super::worlds::{KubeVirt, Libvirt, Proxmox, World};
+use super::worlds::{KubeVirt, LIVE_VMS, Libvirt, Proxmox, World};
 
 fn within(world: &dyn World, test: impl FnOnce(&Machines) + Send) {
     let m = &Machines::clean();
@@ -23,6 +23,7 @@ fn within(world: &dyn World, test: impl FnOnce(&Machines) + Send) {
     });
     sh!("kubectl delete machines --all-namespaces --all --timeout 1m");
     world.clear();
+    sh!("lab kill machine-controller; lab start machine-controller");
 }
 
 fn disks(sizes: &[&str]) -> Value {
@@ -39,12 +40,16 @@ fn conform(world: &dyn World) {
         }
         m.await_ready("a");
         has(&["running 32 8"]);
+        let id = text(&m.status("a")["machineID"]);
 
         m.edit("a", &json!({"disks": disks(&["16Mi", "4Mi"])}));
         has(&["running 32 16 4"]);
         m.edit("a", &json!({"disks": disks(&["8Mi", "4Mi"])}));
         m.await_reason("a", "Synced", "CannotShrink");
-        m.edit("a", &json!({"disks": disks(&["16Mi", "4Mi"]), "memory": 48, "firmware": "tpm", "antiAffinityGroup": null, "powerState": "Stopped"}));
+        m.edit(
+            "a",
+            &json!({"disks": disks(&["16Mi", "4Mi"]), "memory": 48, "firmware": "tpm", "powerState": "Stopped"}),
+        );
         has(&["stopped 48 16 4"]);
         becomes("Stopped", || m.status("a")["phase"].clone());
 
@@ -57,6 +62,20 @@ fn conform(world: &dyn World) {
         world.set_reachable(m, true);
         until("it is deleted", || m.status("a").is_null());
         has(&[]);
+
+        // Something makes it afresh before the mistake is seen.
+        m.create("a", &json!({"disks": disks(&["8Mi"])}));
+        m.await_ready("a");
+        sh!("kubectl delete machine a --timeout 1m");
+        m.create("a", &json!({"disks": disks(&["16Mi", "4Mi"]), "firmware": "tpm", "restore": true}));
+        assert!(m.await_reason("a", "Ready", "AmbiguousRestore").contains(&id));
+        sh!("kubectl annotate machine a vitistack.io/restore={id}");
+        has(&["running 32 16 4"]);
+        m.await_ready("a");
+        assert_eq!((text(&m.status("a")["machineID"]), world.set_aside(m)), (id, 1));
+        sh!("kubectl delete machine a --timeout 1m");
+        world.end_grace_period();
+        becomes(&0, || world.set_aside(m));
 
         m.create("b", &json!({"disks": disks(&["8Mi"])}));
         m.await_ready("b");
@@ -101,8 +120,9 @@ fn proxmox_vms_survive_a_race_a_slow_clone_and_a_move() {
         let config = json!({"template": 1, "boot": "order=virtio0", "virtio0": "a:base-9000-disk-0,size=4M", "ide2": "a:vm-9000-cloudinit,media=cdrom", "net0": "virtio"});
         Proxmox::edit(&format!(
             r#".seconds = 3 | .vms["9000"] = {}"#,
-            json!({"node": "pve2", "status": "stopped", "config": config, "pending": []})
+            json!({"node": "pve1", "status": "stopped", "config": config, "pending": []})
         ));
+        m.lab.patch("--namespace drover-system proxmoxconfig/defaults", &json!({"spec": {"defaultNode": null}}));
         m.create("cloned", &json!({"os": {"distribution": "cloned"}, "disks": disks(&["8Mi"])}));
         until("the clone has begun", || Proxmox::state()["vms"]["102"].is_object());
         sh!("lab kill machine-controller");
@@ -118,8 +138,13 @@ fn proxmox_vms_survive_a_race_a_slow_clone_and_a_move() {
         assert!(text(&config["virtio0"]).contains("size=8M") && text(&config["scsi30"]).contains("serial=seed-"));
         assert!(!state["imports"].to_string().contains("seed"), "{state}");
 
-        m.create("grouped", &json!({"antiAffinityGroup": "a"}));
-        assert!(m.await_reason("grouped", "Ready", "Unsupported").ends_with("antiAffinityGroup"));
+        for name in ["left", "right"] {
+            m.create(name, &json!({"antiAffinityGroup": "a"}));
+        }
+        let [left, right] = ["left", "right"].map(|name| m.await_ready(name));
+        assert_ne!(left, right);
+        m.create("threaded", &json!({"cpu": {"threads": 2}}));
+        assert!(m.await_reason("threaded", "Ready", "Unsupported").ends_with("cpu.threads"));
         let health = || text(&m.lab.get(PROVIDER)["status"]["health"]["message"]);
         m.lab.patch(PROVIDER, &json!({"spec": {"endpoint": {"caBundle": null}}}));
         until("the certificate is refused", || health().contains("certificate"));
@@ -150,10 +175,7 @@ fn tenants_that_share_a_kubevirt_namespace_get_nothing_of_each_others() {
             json!({"vitistack.io/tenant": "red"})
         );
         sh!("kubectl delete machine web");
-        assert_eq!(
-            (m.lab.list("--namespace blue virtualmachines").len(), user_data("red/web")),
-            (1, "#red/web".into())
-        );
+        assert_eq!((m.lab.list(LIVE_VMS).len(), user_data("red/web")), (1, "#red/web".into()));
 
         m.apply("MachineProvider", "red/own", &json!({"type": "kubevirt"}));
         m.lab.await_reason("--namespace red machineprovider/own", "Ready", "NotAllowed");

@@ -5,11 +5,18 @@ use drover_e2e::nova::text;
 use drover_e2e::{HOSTS, attempt, sh};
 use serde_json::{Value, json};
 
+pub const LIVE_VMS: &str = "--namespace blue virtualmachines --selector '!vitistack.io/set-aside'";
+
 pub trait World: Sync {
     /// Makes the provider `default` one of this type.
     fn install(&self, m: &Machines);
     /// Each VM, as `STATE MEMORY_MIB DISK_MIB...`, in order.
     fn vms(&self, m: &Machines) -> Vec<String>;
+    /// How many deleted guests called `a` it still has.
+    fn set_aside(&self, m: &Machines) -> usize;
+    fn end_grace_period(&self) {
+        sh!("lab kill machine-controller; lab start machine-controller --keep-set-aside 0s");
+    }
     fn set_reachable(&self, m: &Machines, is_reachable: bool);
     /// Makes the Machine's VM somebody else's.
     fn disown(&self, m: &Machines, name: &str);
@@ -42,6 +49,20 @@ impl World for Libvirt {
                 sh!("virsh -c {host} list --all --uuid").lines().map(|id| describe(host, id)).collect::<Vec<_>>()
             })
             .collect()
+    }
+
+    fn set_aside(&self, _: &Machines) -> usize {
+        sh!("find $DROVER_LAB/hv?/var/lib/libvirt/images -path '*/set-aside-*' -name 'default_a_*.root.qcow2'")
+            .lines()
+            .count()
+    }
+
+    fn end_grace_period(&self) {
+        sh!("for host in hv1 hv2 hv3; do lab kill $host/agent; lab start $host/agent --keep-set-aside 1s; done");
+    }
+
+    fn clear(&self) {
+        sh!("for host in hv1 hv2 hv3; do lab kill $host/agent; lab start $host/agent; done");
     }
 
     fn set_reachable(&self, _: &Machines, is_reachable: bool) {
@@ -84,8 +105,14 @@ impl World for Proxmox {
 
     fn vms(&self, _: &Machines) -> Vec<String> {
         let disks = r#"(.config | to_entries[] | select(.key | test("^(scsi|virtio)[0-9]$")) | .value | capture("size=(?<it>[0-9]+)M").it)"#;
-        let filter = format!(r#".vms[] | [.status, .config.memory, {disks}] | join(" ")"#);
+        let filter = format!(
+            r#".vms[] | select(.config.name // "" | startswith("set-aside") | not) | [.status, .config.memory, {disks}] | join(" ")"#
+        );
         sh!("jq -r '{filter}' $DROVER_LAB/proxmox/state.json").lines().map(str::to_owned).collect()
+    }
+
+    fn set_aside(&self, _: &Machines) -> usize {
+        Self::state().to_string().matches("Set aside at").count()
     }
 
     fn set_reachable(&self, _: &Machines, is_reachable: bool) {
@@ -144,7 +171,11 @@ impl World for KubeVirt {
                 .collect::<Vec<_>>()
                 .join(" ")
         };
-        m.lab.list("--namespace blue virtualmachines").iter().map(describe).collect()
+        m.lab.list(LIVE_VMS).iter().map(describe).collect()
+    }
+
+    fn set_aside(&self, m: &Machines) -> usize {
+        m.lab.list(&LIVE_VMS.replace('!', "")).len()
     }
 
     fn set_reachable(&self, _: &Machines, is_reachable: bool) {

@@ -4,7 +4,7 @@
 //! named after the Machine's UID, and a NetworkPolicy keeps other tenants' VMs out.
 
 use drover_api::machines::machine::{Firmware, ResolvedDisk, ResolvedInterface};
-use drover_api::naming::{MANAGED_BY, MANAGED_BY_LABEL, joined, stem};
+use drover_api::naming::{MANAGED_BY, MANAGED_BY_LABEL, joined};
 use drover_runtime::key;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -14,6 +14,8 @@ use crate::seed::Seed;
 
 pub const ID_LABEL: &str = "vitistack.io/machine-id";
 pub const MACHINE_ANNOTATION: &str = "vitistack.io/machine";
+/// On the halted VM of a deleted Machine: since when, in Unix time.
+pub const SET_ASIDE_LABEL: &str = "vitistack.io/set-aside";
 const TENANT_LABEL: &str = "vitistack.io/tenant";
 const GROUP_LABEL: &str = "vitistack.io/anti-affinity";
 /// The bridge that stands for the pod network.
@@ -33,6 +35,11 @@ fn label(name: &str) -> String {
 pub fn claim(vm: &str, disk: &ResolvedDisk) -> String {
     let [_, unique] = joined(&[vm, &disk.name]);
     unique
+}
+
+/// KubeVirt adds twelve characters to it for a volume's name.
+fn keys_secret(job: &Job) -> String {
+    format!("{}-keys", job.id)
 }
 
 fn data_volume(vm: &str, disk: &ResolvedDisk) -> Value {
@@ -63,7 +70,7 @@ fn interface(it: &ResolvedInterface) -> (Value, Value) {
 
 pub fn virtual_machine(job: &Job, vm: &str) -> Value {
     let (spec, blueprint, tenant) = (&job.machine.spec, job.blueprint, job.machine.namespace().unwrap_or_default());
-    let labels = json!({MANAGED_BY_LABEL: MANAGED_BY, ID_LABEL: job.id, TENANT_LABEL: tenant});
+    let mut labels = json!({MANAGED_BY_LABEL: MANAGED_BY, ID_LABEL: job.id, TENANT_LABEL: tenant});
     let (mut disks, mut volumes) = (Vec::new(), Vec::new());
     for disk in &blueprint.disks {
         let name = format!("disk-{}", &label(&disk.name)[label(&disk.name).len().saturating_sub(58)..]);
@@ -81,12 +88,12 @@ pub fn virtual_machine(job: &Job, vm: &str) -> Value {
     disks.push(json!({"name": "seed", "disk": {"bus": "virtio"}}));
     volumes.push(json!({"name": "seed", "cloudInitNoCloud": seed}));
     let (interfaces, networks): (Vec<_>, Vec<_>) = blueprint.interfaces.iter().map(interface).unzip();
-    let keys = json!({"sshPublicKey": {"source": {"secret": {"secretName": format!("{vm}-keys")}}, "propagationMethod": {"noCloud": {}}}});
+    let keys = json!({"sshPublicKey": {"source": {"secret": {"secretName": keys_secret(job)}}, "propagationMethod": {"noCloud": {}}}});
 
     let mut template = json!({
         "metadata": {"labels": labels},
         "spec": {
-            "hostname": stem(&blueprint.name),
+            "hostname": label(&blueprint.name),
             "terminationGracePeriodSeconds": job.stop_timeout.as_secs(),
             "accessCredentials": Vec::from_iter((!spec.ssh_keys.is_empty()).then_some(keys)),
             "domain": {
@@ -114,6 +121,7 @@ pub fn virtual_machine(job: &Job, vm: &str) -> Value {
             json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
     }
     let annotations = json!({MACHINE_ANNOTATION: key(job.machine), "description": spec.description, "vitistack.io/tags": json!(spec.tags).to_string()});
+    labels[SET_ASIDE_LABEL] = Value::Null;
     json!({
         "metadata": {"name": vm, "labels": labels, "annotations": annotations},
         "spec": {
@@ -124,9 +132,21 @@ pub fn virtual_machine(job: &Job, vm: &str) -> Value {
     })
 }
 
+/// KubeVirt has no vendor data, which is what makes a changed address arrive. So that goes with the user's own.
+fn user_data(job: &Job, seed: &Seed) -> String {
+    let [own, ours] = ["user-data", "vendor-data"].map(|name| seed.get(name).map_or("", String::as_str));
+    let can_be_wrapped = own.starts_with("#cloud-config\n") || own.starts_with("#!");
+    if can_be_wrapped && job.blueprint.interfaces.iter().any(|it| it.ipv4.is_some()) {
+        format!("#cloud-config-archive\n{}\n", json!([{"content": ours}, {"content": own}]))
+    } else {
+        own.into()
+    }
+}
+
 /// Each Secret's name and `stringData`.
 pub fn secrets(job: &Job, vm: &str, seed: &Seed) -> [(String, Value); 2] {
-    let data = json!({"userdata": seed.get("user-data"), "networkdata": seed.get("network-config").map_or("", String::as_str)});
+    let data =
+        json!({"userdata": user_data(job, seed), "networkdata": seed.get("network-config").map_or("", String::as_str)});
     let keys = job
         .machine
         .spec
@@ -134,7 +154,7 @@ pub fn secrets(job: &Job, vm: &str, seed: &Seed) -> [(String, Value); 2] {
         .iter()
         .enumerate()
         .map(|(index, key)| (format!("key{index}"), Value::from(key.trim())));
-    [(vm.into(), data), (format!("{vm}-keys"), keys.collect())]
+    [(vm.into(), data), (keys_secret(job), keys.collect())]
 }
 
 /// Admits the tenant's own VMs, and whatever is not a VM of Drover's.

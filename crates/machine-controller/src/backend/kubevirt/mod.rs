@@ -13,10 +13,12 @@ use drover_api::machines::machine::Blueprint;
 use drover_api::machines::provider::{MachineProviderSpec, StorageClass};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
 use drover_api::naming::MANAGED_BY;
+use drover_api::units;
 use drover_runtime::{Cache, Egress, Problem, key, key_in, secret_value};
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::stream::{self, BoxStream};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions};
@@ -24,14 +26,18 @@ use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use self::manifests::{ID_LABEL, POD_NETWORK};
-use self::site::{Site, call};
+use self::manifests::{ID_LABEL, POD_NETWORK, SET_ASIDE_LABEL};
+use self::site::{Site, VM, Version, call, machine_of};
 use super::defaults::{config_of, with_storage};
-use super::{Backend, Job, Power, Sighting, State, digest};
+use super::{Backend, Deleted, Job, Power, Sighting, State, digest};
 use crate::blueprint::invalid;
 use crate::context::{Context, Result};
 
-const VM: &str = "VirtualMachine";
+const INSTANCE: &str = "VirtualMachineInstance";
+/// On a VM that is set aside: the size of each disk.
+const DISKS_ANNOTATION: &str = "vitistack.io/disks";
+/// What CDI adds to a claim for a filesystem's own needs, by default.
+const OVERHEAD_PERCENT: u64 = 6;
 /// A digest of all that was last written for a VM.
 const APPLIED_ANNOTATION: &str = "vitistack.io/applied";
 
@@ -67,7 +73,8 @@ impl<'a> KubeVirt<'a> {
             Some(_) => Some(self.context.login(provider, "kubeconfig").await?),
             None => None,
         };
-        let version = secret.as_ref().and_then(|secret| secret.resource_version());
+        let login = secret.as_ref().and_then(|secret| secret.resource_version());
+        let version = Version { login, namespace: self.default_namespace(provider) };
         if let Some(site) = self.sites.lock().get(&key(provider)).filter(|site| site.version == version) {
             return Ok(site.clone());
         }
@@ -108,8 +115,9 @@ impl Found {
     /// What goes with the VM, and is deleted with it.
     async fn furnish(&self, job: &Job<'_>, vm: &DynamicObject) -> Result<()> {
         let (client, params) = (&self.site.client, PatchParams::apply(MANAGED_BY).force());
-        let metadata = json!({"ownerReferences": [{"apiVersion": "kubevirt.io/v1", "kind": VM, "name": self.name, "uid": vm.uid()}]});
-        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": manifests::network_policy(job)});
+        let owner = json!({"apiVersion": "kubevirt.io/v1", "kind": VM, "name": self.name, "uid": vm.uid()});
+        let metadata = |name: &str| json!({"name": name, "ownerReferences": [owner]});
+        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(&self.name), "spec": manifests::network_policy(job)});
         call(Api::<NetworkPolicy>::namespaced(client.clone(), &self.namespace).patch(
             &self.name,
             &params,
@@ -117,7 +125,7 @@ impl Found {
         ))
         .await?;
         for (name, data) in job.seed.map(|seed| manifests::secrets(job, &self.name, seed)).into_iter().flatten() {
-            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata(&name), "stringData": data});
             call(Api::<Secret>::namespaced(client.clone(), &self.namespace).patch(
                 &name,
                 &params,
@@ -137,8 +145,13 @@ impl Found {
             .iter()
             .filter(|disk| status.disk_bytes.get(&disk.name).is_some_and(|size| *size < disk.bytes))
         {
-            let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": disk.bytes.to_string()}}}}));
-            call(claims.patch(&manifests::claim(&self.name, disk), &PatchParams::default(), &patch)).await?;
+            let name = manifests::claim(&self.name, disk);
+            let now = json!(call(claims.get(&name)).await?.spec);
+            let bytes = disk.bytes + if now["volumeMode"] == "Block" { 0 } else { disk.bytes / 100 * OVERHEAD_PERCENT };
+            if now["resources"]["requests"]["storage"].as_str().and_then(units::bytes) < Some(bytes) {
+                let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": bytes.to_string()}}}}));
+                call(claims.patch(&name, &PatchParams::default(), &patch)).await?;
+            }
         }
         status.disk_bytes = job.blueprint.disks.iter().map(|disk| (disk.name.clone(), disk.bytes)).collect();
         Ok(())
@@ -147,6 +160,13 @@ impl Found {
     async fn sight(&self, job: &Job<'_>, vm: &Value, status: &mut MachineStatus) -> Result<Sighting> {
         let conditions = || vm["conditions"].as_array().into_iter().flatten();
         let needs_restart = conditions().any(|it| it["type"] == "RestartRequired" && it["status"] == "True");
+        let has_failed = |it: &&Value| {
+            (it["type"] == "Failure" && it["status"] == "True")
+                || (it["type"] == "Synchronized" && it["status"] == "False")
+        };
+        if let Some(failure) = conditions().find(has_failed).and_then(|it| it["message"].as_str()) {
+            return Ok(Sighting::Waiting("ProviderRefused", format!("KubeVirt says: {failure}")));
+        }
         let state = match vm["printableStatus"].as_str().unwrap_or("Provisioning") {
             "Running" | "Migrating" | "Stopping" => State::Running,
             "Paused" => State::Paused,
@@ -156,16 +176,14 @@ impl Found {
                 return Ok(Sighting::Waiting("Starting", format!("KubeVirt says {word}")));
             }
             word => {
-                let detail = conditions()
-                    .filter(|it| (it["status"] == "True") == (it["type"] == "Failure"))
-                    .find_map(|it| it["message"].as_str());
+                let detail = conditions().filter(|it| it["status"] == "False").find_map(|it| it["message"].as_str());
                 return Ok(Sighting::Waiting(
                     "CannotStart",
                     format!("KubeVirt says {word}. {}", detail.unwrap_or_default()),
                 ));
             }
         };
-        let instance = self.site.get("VirtualMachineInstance", &self.namespace, &self.name).await?;
+        let instance = self.site.get(INSTANCE, &self.namespace, &self.name).await?;
         status.host = instance.and_then(|it| it.data["status"]["nodeName"].as_str().map(str::to_owned));
         Ok(Sighting::Present { state, needs_restart })
     }
@@ -223,7 +241,7 @@ impl Backend for KubeVirt<'_> {
             Err(problem) if problem.message.contains("404") || problem.message.contains("could not find") => {
                 Err(Problem::new("ProviderUnavailable", "KubeVirt is not installed in its cluster"))
             }
-            listed => listed.map(|_| None),
+            listed => listed.map(|_| site.trouble()),
         }
     }
 
@@ -259,7 +277,6 @@ impl Backend for KubeVirt<'_> {
             }
         };
         status.created = true;
-        found.grow(job, status).await?;
         let applied = digest(&json!([wanted, job.seed]));
         if vm.annotations().get(APPLIED_ANNOTATION) != Some(&applied)
             || vm.data["spec"]["runStrategy"] != wanted["spec"]["runStrategy"]
@@ -269,6 +286,8 @@ impl Backend for KubeVirt<'_> {
                 (applied.into(), vm.resource_version().into());
             vm = call(api.patch(&found.name, &strictly, &Patch::Merge(wanted))).await?;
         }
+        // Last, so that a disk which cannot grow does not keep a guest running, or on a network.
+        found.grow(job, status).await?;
         found.sight(job, &vm.data["status"], status).await
     }
 
@@ -276,12 +295,44 @@ impl Backend for KubeVirt<'_> {
         let Some(id) = &status.provider_id else { return Ok(Sighting::Absent) };
         let found = self.find(job, id).await?;
         let Some(vm) = found.vm.as_ref().filter(|vm| is_ours(job, vm)) else { return Ok(Sighting::Absent) };
-        if vm.metadata.deletion_timestamp.is_none() {
-            let params =
-                DeleteParams::foreground().preconditions(Preconditions { uid: vm.uid(), resource_version: None });
-            call(found.site.api(VM, &found.namespace).delete(&found.name, &params)).await?;
+        if !vm.labels().contains_key(SET_ASIDE_LABEL) {
+            let metadata = json!({
+                "labels": {SET_ASIDE_LABEL: Timestamp::now().as_second().to_string()},
+                "annotations": {APPLIED_ANNOTATION: null, DISKS_ANNOTATION: json!(status.disk_bytes).to_string()},
+                "resourceVersion": vm.resource_version(),
+            });
+            let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"runStrategy": "Halted"}}));
+            call(found.site.api(VM, &found.namespace).patch(&found.name, &PatchParams::default(), &patch)).await?;
         }
-        Ok(Sighting::Waiting("Terminating", "KubeVirt is shutting the guest down, and deleting it".into()))
+        // Its address is not free until it has stopped.
+        let instance = found.site.get(INSTANCE, &found.namespace, &found.name).await?;
+        Ok(instance.map_or(Sighting::Absent, |_| {
+            Sighting::Waiting("Terminating", "KubeVirt is shutting the guest down".into())
+        }))
+    }
+
+    async fn find_deleted(&self, machine: &Machine, provider: &MachineProvider) -> Result<Vec<Deleted>> {
+        let deleted = |(vm, at): (DynamicObject, _)| {
+            let status = MachineStatus {
+                machine_id: vm.labels().get(ID_LABEL).cloned(),
+                provider_id: Some(key_in(&vm.namespace()?, &vm.name_any())),
+                created: true,
+                disk_bytes: serde_json::from_str(vm.annotations().get(DISKS_ANNOTATION)?).ok()?,
+                ..MachineStatus::default()
+            };
+            (machine_of(&vm) == Some(&key(machine))).then_some(Deleted { at, status })
+        };
+        Ok(self.site(provider).await?.set_aside().await?.into_iter().filter_map(deleted).collect())
+    }
+
+    async fn purge(&self, provider: &MachineProvider, before: Timestamp) -> Result<()> {
+        let site = self.site(provider).await?;
+        for (vm, _) in site.set_aside().await?.iter().filter(|(_, at)| *at <= before) {
+            let unchanged = Preconditions { uid: vm.uid(), resource_version: vm.resource_version() };
+            let api = site.api(VM, &vm.namespace().unwrap_or_default());
+            call(api.delete(&vm.name_any(), &DeleteParams::default().preconditions(unchanged))).await?;
+        }
+        Ok(())
     }
 
     /// The watch tells of changes, but not of an outage.

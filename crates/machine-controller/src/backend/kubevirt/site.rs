@@ -1,28 +1,50 @@
 //! A cluster with KubeVirt, and the watch that tells when a VM there changes.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use drover_api::naming::{MANAGED_BY, MANAGED_BY_LABEL};
 use drover_rpc::root_cause;
 use drover_runtime::Problem;
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedSender;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use jiff::Timestamp;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, ResourceExt};
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
-use super::manifests::MACHINE_ANNOTATION;
+use super::manifests::{ID_LABEL, MACHINE_ANNOTATION, SET_ASIDE_LABEL};
 use crate::context::Result;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// Longer than a watch waits before it tries again.
+const FAILURE_KEPT: Duration = Duration::from_mins(1);
+pub const VM: &str = "VirtualMachine";
+
+/// What a site is made from.
+#[derive(PartialEq)]
+pub struct Version {
+    /// Of the Secret.
+    pub login: Option<String>,
+    /// Without one, all are watched.
+    pub namespace: Option<String>,
+}
+
 pub struct Site {
     pub client: Client,
-    /// Of the Secret that it was made from.
-    pub version: Option<String>,
+    pub version: Version,
+    vms: Api<DynamicObject>,
+    failure: Arc<Mutex<Option<(Instant, String)>>>,
     /// Ends with the site.
     _watch: JoinSet<()>,
+}
+
+/// The key of a VM's Machine.
+pub fn machine_of(vm: &DynamicObject) -> Option<&String> {
+    vm.annotations().get(MACHINE_ANNOTATION)
 }
 
 fn resource(kind: &str) -> ApiResource {
@@ -45,18 +67,41 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 
 impl Site {
     /// `news` gets the key of each Machine whose VM changes.
-    pub fn new(client: Client, version: Option<String>, news: UnboundedSender<String>) -> Self {
-        let ours = watcher::Config::default().labels(&format!("{MANAGED_BY_LABEL}={MANAGED_BY}"));
-        let all = Api::<DynamicObject>::all_with(client.clone(), &resource("VirtualMachine"));
-        let mut watch = JoinSet::new();
-        watch.spawn(watcher(all, ours).default_backoff().touched_objects().for_each(move |vm| {
-            _ = vm
-                .ok()
-                .and_then(|vm| vm.annotations().get(MACHINE_ANNOTATION).cloned())
-                .map(|machine| news.unbounded_send(machine));
+    pub fn new(client: Client, version: Version, news: UnboundedSender<String>) -> Self {
+        let (ours, vm) =
+            (watcher::Config::default().labels(&format!("{MANAGED_BY_LABEL}={MANAGED_BY}")), &resource(VM));
+        let vms = match &version.namespace {
+            Some(namespace) => Api::namespaced_with(client.clone(), namespace, vm),
+            None => Api::all_with(client.clone(), vm),
+        };
+        let (mut watch, failure) = (JoinSet::new(), Arc::new(Mutex::new(None)));
+        let noted = failure.clone();
+        watch.spawn(watcher(vms.clone(), ours).default_backoff().touched_objects().for_each(move |vm| {
+            match vm {
+                Ok(vm) => _ = machine_of(&vm).map(|machine| news.unbounded_send(machine.clone())),
+                Err(error) => *noted.lock() = Some((Instant::now(), root_cause(&error))),
+            }
             std::future::ready(())
         }));
-        Self { client, version, _watch: watch }
+        Self { client, version, vms, failure, _watch: watch }
+    }
+
+    /// Why its watch does not work, if it does not.
+    pub fn trouble(&self) -> Option<String> {
+        let failure =
+            self.failure.lock().clone().filter(|(at, why)| at.elapsed() < FAILURE_KEPT && why.contains("forbidden"));
+        failure.map(|(_, why)| format!("Cannot watch VirtualMachines: {why}"))
+    }
+
+    /// Each VM that is set aside, and since when.
+    pub async fn set_aside(&self) -> Result<Vec<(DynamicObject, Timestamp)>> {
+        let marked =
+            ListParams::default().labels(&format!("{MANAGED_BY_LABEL}={MANAGED_BY},{ID_LABEL},{SET_ASIDE_LABEL}"));
+        let since = |vm: DynamicObject| {
+            let at = Timestamp::from_second(vm.labels().get(SET_ASIDE_LABEL)?.parse().ok()?).ok()?;
+            (vm.data["spec"]["runStrategy"] == "Halted" && vm.metadata.deletion_timestamp.is_none()).then_some((vm, at))
+        };
+        Ok(call(self.vms.list(&marked)).await?.into_iter().filter_map(since).collect())
     }
 
     pub fn api(&self, kind: &str, namespace: &str) -> Api<DynamicObject> {

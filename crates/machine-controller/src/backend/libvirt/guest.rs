@@ -36,6 +36,7 @@ fn nic(interface: &ResolvedInterface) -> Nic {
         model: format!("{:?}", interface.model).to_lowercase(),
         attachment: Some(Dependency { kind: kind.into(), name: interface.bridge.clone() }),
         vlan: interface.vlan.into(),
+        addressing: serde_json::json!([interface.ipv4, interface.gateway, interface.dns]).to_string(),
     }
 }
 

@@ -17,16 +17,17 @@ use drover_api::machines::{Machine, MachineProvider, MachineStatus, READY};
 use drover_fleet::placement::by_host;
 use drover_fleet::{AgentError, Fleet, Leader};
 use drover_rpc::credentials::Credentials;
-use drover_rpc::v1::FindSetAsideRequest;
+use drover_rpc::v1::{FindSetAsideRequest, RemovedGuest};
 use drover_runtime::{Cache, Namespaces, Problem, Runtime, Term, key, key_in};
 use futures::StreamExt;
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
+use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
 use self::pass::{Memory, Pass};
-use super::{Backend, Job, Sighting};
+use super::{Backend, Deleted, Job, Sighting};
 use crate::context::{Context, Result};
 
 const DEFAULT_FOLDER: &str = "/var/lib/libvirt/images/drover";
@@ -187,12 +188,7 @@ impl Backend for Libvirt<'_> {
         }
     }
 
-    async fn find_deleted(
-        &self,
-        machine: &Machine,
-        provider: &MachineProvider,
-        status: &mut MachineStatus,
-    ) -> Result<()> {
+    async fn find_deleted(&self, machine: &Machine, provider: &MachineProvider) -> Result<Vec<Deleted>> {
         let storages = self.complete(provider).storage.available_storage.into_iter().filter_map(|it| it.path);
         let folders = storages.chain(machine.spec.storage_path.clone()).collect();
         let request = &FindSetAsideRequest { owner: Some(guest::owner(machine, 0)), folders };
@@ -200,23 +196,21 @@ impl Backend for Libvirt<'_> {
             Ok((self.fleet.agent(&host.name_any())?.find_set_aside(request.clone()).await?, host))
         };
         let hosts = self.reach_of(provider).into_iter().filter(|host| !host.is_off());
-        let answers = try_join_all(hosts.map(ask)).await.map_err(problem)?;
-        let newest = answers
-            .into_iter()
-            .filter(|it| !it.0.id.is_empty())
-            .max_by_key(|(it, host)| (it.removed_unix_seconds, self.require_open(host).is_ok()));
-        let (found, host) = newest.ok_or_else(|| {
-            Problem::new(
-                "NothingToRestore",
-                "No host has disks of a Machine of this name; unset restore to start afresh",
-            )
-        })?;
-        // So that none of them can be made anew, if it is purged meanwhile or looked for in another place.
-        status.disk_bytes = found.disk_bytes.into_iter().collect();
-        // Above any epoch that a forgotten copy of the deleted guest can have.
-        (status.machine_id, status.host, status.epoch) =
-            (Some(found.id), Some(host.name_any()), found.removed_unix_seconds as u32);
-        Ok(())
+        let mut answers = try_join_all(hosts.map(ask)).await.map_err(problem)?;
+        // Of those that share the disks, the last is taken.
+        answers.sort_by_key(|(_, host)| self.require_open(host).is_ok());
+        let deleted = |guest: RemovedGuest, host: &Hypervisor| Deleted {
+            at: Timestamp::from_second(guest.removed_unix_seconds).unwrap_or_default(),
+            status: MachineStatus {
+                machine_id: Some(guest.id),
+                host: Some(host.name_any()),
+                // Above any that a forgotten copy of the deleted guest can have.
+                epoch: guest.removed_unix_seconds as u32,
+                disk_bytes: guest.disk_bytes.into_iter().collect(),
+                ..MachineStatus::default()
+            },
+        };
+        Ok(answers.into_iter().flat_map(|(it, host)| it.guests.into_iter().map(move |it| deleted(it, &host))).collect())
     }
 
     async fn converge(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting> {

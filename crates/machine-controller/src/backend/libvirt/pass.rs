@@ -337,6 +337,10 @@ impl<'a> Pass<'a> {
         let Some(host) = self.home().map(|home| home.name_any()) else {
             return self.status.host.as_ref().map_or(Ok(Sighting::Absent), |_| self.absent());
         };
+        if self.home().is_some_and(|home| home.is_off()) {
+            let message = format!("It waits for {host} to return, or for that Hypervisor to be deleted");
+            return Ok(Sighting::Waiting("HostFenced", message));
+        }
         let request = RemoveGuestRequest {
             guest: Some(self.guest()),
             power: guest::power(self.job.power),

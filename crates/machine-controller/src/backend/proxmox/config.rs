@@ -2,8 +2,12 @@
 //!
 //! A disk is known by its serial number, which is its name, and never by its slot.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use drover_api::machines::machine::{Firmware, ResolvedDisk};
+use drover_api::naming::stem;
 use drover_runtime::key;
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::api::{Params, params};
@@ -17,6 +21,14 @@ pub fn marker(job: &Job, vmid: &str) -> String {
     format!("Drover's Machine {} ({}) is VM {vmid}.", key(job.machine), job.id)
 }
 
+/// How the name of a VM that is set aside begins. The time follows.
+pub const SET_ASIDE_NAME: &str = "set-aside-";
+
+/// The last line of such a VM's description. A tenant's text is never the first line or the last.
+pub fn epitaph(at: Timestamp) -> String {
+    format!("Set aside at {at:.0}")
+}
+
 pub struct Config(pub Value);
 
 fn is_drive(slot: &str) -> bool {
@@ -28,6 +40,38 @@ fn is_drive(slot: &str) -> bool {
 impl Config {
     pub fn text(&self, key: &str) -> &str {
         self.0[key].as_str().unwrap_or_default()
+    }
+
+    pub fn first_line(&self) -> &str {
+        self.text("description").lines().next().unwrap_or_default()
+    }
+
+    pub fn last_line(&self) -> &str {
+        self.text("description").trim_end().lines().last().unwrap_or_default()
+    }
+
+    /// If it is a VM of ours that is set aside: its Machine's key and ID, and since when.
+    pub fn set_aside(&self, vmid: &str) -> Option<(&str, &str, Timestamp)> {
+        let owner = self.first_line().strip_prefix("Drover's Machine ")?.strip_suffix(&format!(") is VM {vmid}."))?;
+        let (machine, id) = owner.split_once(" (")?;
+        Some((machine, id, self.last_line().strip_prefix("Set aside at ")?.parse().ok()?))
+    }
+
+    /// Proxmox changes the order, the letter case and the type of what it is given.
+    pub fn has(&self, key: &str, wanted: &str) -> bool {
+        let parts = |text: &str| -> BTreeSet<_> {
+            text.split([',', ';']).filter(|it| !["", "link_down=0"].contains(it)).map(str::to_lowercase).collect()
+        };
+        let stored = self.0[key].as_u64().map_or_else(|| self.text(key).into(), |number| number.to_string());
+        // An administrator may add options of their own, such as a firewall.
+        let is_ours = |part: &String| key == "tags" || part.starts_with("tag=") || part.starts_with("link_down=");
+        let (stored, wanted) = if key == "boot" { return stored == wanted } else { (parts(&stored), parts(wanted)) };
+        wanted.is_subset(&stored) && !stored.difference(&wanted).any(is_ours)
+    }
+
+    pub fn disk_bytes(&self) -> BTreeMap<String, u64> {
+        let slots = self.keys().filter(|slot| is_drive(slot) && *slot != SEED_SLOT);
+        slots.filter_map(|slot| Some((self.option(slot, "serial")?.into(), self.bytes(slot)))).collect()
     }
 
     /// An option in a value such as `local-lvm:vm-100-disk-0,size=8G`.
@@ -64,8 +108,9 @@ impl Config {
 
     /// A template's own cloud-init drive would compete with our seed.
     pub fn rival_seed(&self) -> Option<&str> {
-        self.keys()
-            .find(|slot| is_drive(slot) && self.text(slot).split(',').next().is_some_and(|it| it.contains("cloudinit")))
+        let is_seed = |volume: &str| volume.split_once(':').is_some_and(|(_, name)| name.contains("-cloudinit"));
+        let mut discs = self.keys().filter(|slot| is_drive(slot) && self.option(slot, "media") == Some("cdrom"));
+        discs.find(|slot| self.text(slot).split(',').next().is_some_and(is_seed))
     }
 }
 
@@ -85,13 +130,15 @@ fn tag((key, value): (&String, &String)) -> String {
     if word.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_') { word } else { format!("_{word}") }
 }
 
-/// All but the disks and the description.
+/// All but the interfaces, the disks and the description.
 pub fn settings(job: &Job, config: &Config) -> Params {
     let blueprint = job.blueprint;
     let mut bootable: Vec<_> = blueprint.disks.iter().filter(|disk| disk.boot_order > 0).collect();
     bootable.sort_by_key(|disk| disk.boot_order);
     let order: Vec<_> = bootable.iter().filter_map(|disk| config.slot_of(&disk.name)).collect();
     let mut all = params([
+        ("name", &stem(&blueprint.name)),
+        ("smbios1", &format!("uuid={}", job.id)),
         ("sockets", &blueprint.sockets),
         ("cores", &blueprint.cores),
         ("memory", &(blueprint.memory_bytes >> 20)),
@@ -99,7 +146,12 @@ pub fn settings(job: &Job, config: &Config) -> Params {
         ("tags", &job.machine.spec.tags.iter().map(tag).collect::<Vec<_>>().join(";")),
     ]);
     all.extend((!order.is_empty()).then(|| ("boot".into(), format!("order={}", order.join(";")))));
-    for (index, it) in blueprint.interfaces.iter().enumerate() {
+    all
+}
+
+pub fn interfaces(job: &Job) -> Params {
+    let mut all = Params::new();
+    for (index, it) in job.blueprint.interfaces.iter().enumerate() {
         let vlan = if it.vlan == 0 { String::new() } else { format!(",tag={}", it.vlan) };
         let model = format!("{:?}", it.model).to_lowercase();
         all.push((
@@ -140,5 +192,20 @@ mod tests {
         );
         assert_eq!((config.bytes("virtio0"), config.free_slot().unwrap()), (3584 << 20, "scsi1".into()));
         assert_eq!(tag((&"-A b".into(), &"c;d".into())), "_-a_b.c_d");
+        assert_eq!(Config(json!({"scsi0": "cloudinit:vm-9-disk-0"})).rival_seed(), None);
+    }
+
+    #[test]
+    fn settings_are_compared_as_proxmox_stores_them() {
+        let config = Config(json!({"cores": 2, "tags": "a;b", "net0": "virtio=AA:BB,bridge=vmbr0,firewall=1,tag=5"}));
+        let has = |(key, wanted)| config.has(key, wanted);
+        assert!(
+            [("cores", "2"), ("tags", "b;a"), ("net0", "virtio=aa:bb,bridge=vmbr0,tag=5,link_down=0")]
+                .into_iter()
+                .all(has)
+        );
+        let other =
+            [("cores", "3"), ("tags", ""), ("net0", "virtio=aa:bb,bridge=vmbr0"), ("net0", "tag=5,link_down=1")];
+        assert!(!other.into_iter().any(has));
     }
 }

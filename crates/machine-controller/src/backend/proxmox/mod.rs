@@ -2,6 +2,7 @@
 
 mod api;
 mod config;
+mod graveyard;
 mod vm;
 
 use std::collections::{HashMap, HashSet};
@@ -15,14 +16,15 @@ use drover_api::machines::provider::{Bridge, MachineProviderSpec};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
 use drover_api::naming::some_of;
 use drover_runtime::{Cache, Egress, Problem, key};
+use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use self::api::Api;
+use self::api::{Api, Params};
 use self::vm::{Step, Vm};
 use super::defaults::{config_of, with_storage};
-use super::{Backend, Job, Power, Sighting, State, digest};
+use super::{Backend, Deleted, Job, Power, Sighting, State, digest};
 use crate::context::{Context, Result};
 
 /// A task that takes longer is left for the next pass.
@@ -37,6 +39,8 @@ const REST: Duration = Duration::from_mins(5);
 struct Memory {
     /// The VM ID that it has chosen, which its status may not say yet.
     id: Option<u64>,
+    /// Likewise.
+    node: Option<String>,
     task: Option<String>,
     /// A digest of the job, and when and how it was last found done.
     rest: Option<(String, Instant, State)>,
@@ -86,16 +90,37 @@ impl<'a> Proxmox<'a> {
         Ok(api)
     }
 
-    /// Chooses a node and an ID that is free now. Someone else may still be quicker.
+    /// Where it is made. Proxmox may move it later, also next to others of its group.
+    fn place(&self, job: &Job<'_>, resources: &[Value]) -> Result<String> {
+        let (wanted, group) = (self.defaults(job.provider).default_node, &job.machine.spec.anti_affinity_group);
+        let mates = self.context.machines.filter(|it| {
+            group.is_some()
+                && (&it.spec.anti_affinity_group, &it.metadata.namespace) == (group, &job.machine.metadata.namespace)
+                && it.uid() != job.machine.uid()
+        });
+        let mut memory = self.memory.lock();
+        let node_of =
+            |it: &MachineStatus| it.host.clone().or_else(|| memory.get(it.machine_id.as_ref()?)?.node.clone());
+        let taken: Vec<_> = mates.iter().flat_map(|mate| &mate.status).filter_map(node_of).collect();
+        // A template on a local storage can be cloned on its own node only.
+        let template = job.blueprint.disks.iter().find_map(|disk| disk.template.clone());
+        let source = resources.iter().find(|it| template.is_some() && id_of(it) == template).map(|it| &it["node"]);
+        let is_wanted = |it: &Value| wanted.as_ref().is_none_or(|name| it["node"] == **name);
+        let free = |it: &Value| it["maxmem"].as_i64().unwrap_or(0).saturating_sub(it["mem"].as_i64().unwrap_or(0));
+        let usable = nodes(resources).filter(|it| {
+            it["status"] == "online"
+                && (is_wanted(it) || group.is_some())
+                && !taken.iter().any(|node| it["node"] == **node)
+        });
+        let best = usable.max_by_key(|it| (is_wanted(it), source == Some(&it["node"]), free(it)));
+        let node = best.and_then(|it| it["node"].as_str()).map(str::to_owned);
+        memory.entry(job.id.into()).or_default().node.clone_from(&node);
+        node.ok_or_else(|| Problem::new("Unschedulable", "No node that it may use is online and free of its group"))
+    }
+
+    /// Chooses an ID that is free now. Someone else may still be quicker.
     async fn choose(&self, api: &Api, job: &Job<'_>, status: &mut MachineStatus) -> Result<Step> {
-        let (resources, wanted) = (api.resources(true).await?, self.defaults(job.provider).default_node);
-        let online = nodes(&resources)
-            .filter(|it| it["status"] == "online" && wanted.as_ref().is_none_or(|name| it["node"] == **name));
-        let node =
-            online.max_by_key(|it| it["maxmem"].as_i64().unwrap_or(0).saturating_sub(it["mem"].as_i64().unwrap_or(0)));
-        let node = node
-            .and_then(|it| it["node"].as_str())
-            .ok_or_else(|| Problem::new("Unschedulable", "No node that it may use is online"))?;
+        let resources = api.resources(true).await?;
         let first = api.get(&["cluster", "nextid"]).await?.to_string().trim_matches('"').parse::<u32>();
         let first = first.map_err(|_| Problem::new("ProviderUnavailable", "Proxmox's next ID is not a number"))?;
         let mut taken: HashSet<_> = resources.iter().filter_map(|it| it["vmid"].as_u64()).collect();
@@ -110,7 +135,7 @@ impl<'a> Proxmox<'a> {
                     .insert((first.into()..u64::MAX).find(|id| !taken.contains(id)).unwrap_or(0))
             };
             if api.is_free(&id.to_string()).await? {
-                (status.provider_id, status.host) = (Some(id.to_string()), Some(node.into()));
+                status.provider_id = Some(id.to_string());
                 return Ok(Step::Done(Sighting::Unrecorded));
             }
             taken.insert(id);
@@ -118,7 +143,13 @@ impl<'a> Proxmox<'a> {
         Err(Problem::new("ProviderUnavailable", "No free VM ID was found"))
     }
 
-    async fn step(&self, api: &Api, job: &Job<'_>, status: &mut MachineStatus) -> Result<Step> {
+    async fn step(
+        &self,
+        api: &Api,
+        job: &Job<'_>,
+        asked: &Mutex<HashSet<Params>>,
+        status: &mut MachineStatus,
+    ) -> Result<Step> {
         let is_deleted = job.machine.metadata.deletion_timestamp.is_some();
         let Some(id) = &status.provider_id.clone() else {
             return if is_deleted { Ok(Step::Done(Sighting::Absent)) } else { self.choose(api, job, status).await };
@@ -126,23 +157,25 @@ impl<'a> Proxmox<'a> {
         let (resources, import_storage) =
             (api.resources(true).await?, &self.defaults(job.provider).import_storage.unwrap_or("local".into()));
         let Some(listed) = resources.iter().find(|it| id_of(it).as_ref() == Some(id)) else {
-            return match (api.is_free(id).await?, status.host.as_deref()) {
-                (false, _) => {
-                    Err(Problem::new("ProviderRefused", format!("VM {id} exists, but the token may not see it")))
+            return match api.is_free(id).await? {
+                false => Err(Problem::new("ProviderRefused", format!("VM {id} exists, but the token may not see it"))),
+                true if status.created || is_deleted => Ok(Step::Done(Sighting::Absent)),
+                true => {
+                    let node = &self.place(job, &resources)?;
+                    Vm { api, job, node, id, import_storage, asked }.create(&resources).await
                 }
-                (true, _) if status.created || is_deleted => Ok(Step::Done(Sighting::Absent)),
-                (true, Some(node)) if nodes(&resources).any(|it| it["node"] == node && it["status"] == "online") => {
-                    Vm { api, job, node, id, import_storage }.create(&resources).await
-                }
-                (true, _) => self.choose(api, job, status).await,
             };
         };
-        let vm = Vm { api, job, node: listed["node"].as_str().unwrap_or_default(), id, import_storage };
+        let vm = Vm { api, job, node: listed["node"].as_str().unwrap_or_default(), id, import_storage, asked };
         let config = if listed["type"] == "qemu" { vm.config().await? } else { config::Config(Value::Null) };
         // While a VM is being made or cloned, its configuration does not say whose it is.
         match config.text("lock") {
             "" => {}
             "migrate" if vm.is_ours(&config) => return Ok(Step::Done(Sighting::Moving)),
+            // The guest runs on, and changes wait.
+            "backup" | "snapshot" if vm.is_ours(&config) && status.created && !is_deleted => {
+                return Ok(Step::Done(Sighting::Unrecorded));
+            }
             lock => {
                 return Ok(Step::Done(Sighting::Waiting("Locked", format!("Proxmox has locked VM {id} for {lock}"))));
             }
@@ -158,7 +191,7 @@ impl<'a> Proxmox<'a> {
             };
         }
         (status.created, status.host) = (true, Some(vm.node.into()));
-        if is_deleted { vm.remove().await } else { vm.converge(&config, status).await }
+        if is_deleted { vm.set_aside(&config).await } else { vm.converge(&config, status).await }
     }
 
     /// Returns whether the Machine's task, if it has one, is over.
@@ -178,7 +211,7 @@ impl<'a> Proxmox<'a> {
     }
 
     async fn drive(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting> {
-        let api = self.api(job.provider).await?;
+        let (api, asked) = (self.api(job.provider).await?, Mutex::default());
         for _ in 0..MAX_STEPS {
             if !self.await_task(&api, job).await? {
                 let is_stopping = job.power != Power::On && status.state.as_deref() == Some("running");
@@ -189,7 +222,7 @@ impl<'a> Proxmox<'a> {
                     waiting
                 });
             }
-            match self.step(&api, job, status).await? {
+            match self.step(&api, job, &asked, status).await? {
                 Step::Asked(answer) => self.remember(job, |memory| memory.task = answer.as_str().map(str::to_owned)),
                 Step::Done(sighting) => return Ok(sighting),
             }
@@ -201,7 +234,7 @@ impl<'a> Proxmox<'a> {
 #[async_trait]
 impl Backend for Proxmox<'_> {
     fn features(&self) -> &'static [&'static str] {
-        &["migration", "uefi", "tpm"]
+        &["migration", "uefi", "tpm", "anti-affinity"]
     }
 
     fn idle_fields(&self, spec: &MachineProviderSpec) -> Vec<&'static str> {
@@ -222,7 +255,6 @@ impl Backend for Proxmox<'_> {
     fn refusal(&self, machine: &Machine, blueprint: &Blueprint) -> Option<String> {
         let is_odd = |name: &String| !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         let refusals = [
-            ("antiAffinityGroup", machine.spec.anti_affinity_group.is_some()),
             ("cpu.threads", blueprint.threads > 1),
             (
                 "a disk's name of over 20 characters",
@@ -248,6 +280,14 @@ impl Backend for Proxmox<'_> {
             return Err(Problem::new("ProviderUnavailable", "The token sees no node that is online"));
         }
         Ok((!down.is_empty()).then(|| format!("Not online: {}", some_of(&down))))
+    }
+
+    async fn find_deleted(&self, machine: &Machine, provider: &MachineProvider) -> Result<Vec<Deleted>> {
+        graveyard::find(&*self.api(provider).await?, &key(machine)).await
+    }
+
+    async fn purge(&self, provider: &MachineProvider, before: Timestamp) -> Result<()> {
+        graveyard::purge(&*self.api(provider).await?, before).await
     }
 
     async fn converge(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<Sighting> {

@@ -1,13 +1,17 @@
 //! One look at one VM. It finds the first thing that is not as it should be, and asks for that.
 
+use std::collections::HashSet;
+
 use drover_api::machines::machine::{Firmware, ResolvedDisk};
 use drover_api::machines::{Image, MachineStatus};
 use drover_runtime::Problem;
+use jiff::Timestamp;
+use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::api::{Api, Params, params};
-use super::config::{self, Config, SEED_SLOT};
+use super::config::{self, Config, SEED_SLOT, SET_ASIDE_NAME};
 use crate::backend::{Job, Power, Sighting, State, digest};
 use crate::blueprint::invalid;
 use crate::context::Result;
@@ -24,6 +28,8 @@ pub struct Vm<'a> {
     pub node: &'a str,
     pub id: &'a str,
     pub import_storage: &'a str,
+    /// The changes of this pass so far.
+    pub asked: &'a Mutex<HashSet<Params>>,
 }
 
 impl Vm<'_> {
@@ -36,11 +42,27 @@ impl Vm<'_> {
     }
 
     pub fn is_ours(&self, config: &Config) -> bool {
-        config.text("description").contains(&config::marker(self.job, self.id))
+        config.first_line() == config::marker(self.job, self.id)
+    }
+
+    fn description(&self, last_line: &str) -> (String, String) {
+        let (marker, own) = (config::marker(self.job, self.id), self.job.machine.spec.description.as_deref());
+        ("description".into(), format!("{marker}\n\n{}\n\n{last_line}", own.unwrap_or_default()))
+    }
+
+    fn is_repeat(&self, request: &Params) -> bool {
+        !self.asked.lock().insert(request.clone())
     }
 
     /// Refused if the configuration has changed since it was read.
     async fn set(&self, config: &Config, mut changes: Params) -> Result<Step> {
+        if self.is_repeat(&changes) {
+            let keys: Vec<_> = changes.into_iter().map(|(key, _)| key).collect();
+            return Err(Problem::new(
+                "ProviderRefused",
+                format!("Proxmox takes {}, but does not keep it", keys.join(", ")),
+            ));
+        }
         changes.push(("digest".into(), config.text("digest").into()));
         self.call(Method::POST, &["config"], &changes).await.map(Step::Asked)
     }
@@ -110,7 +132,11 @@ impl Vm<'_> {
             let file = format!(
                 "drover-{}.{}",
                 digest(&json!(disk.image)),
-                if url.rsplit('.').next() == Some("raw") { "raw" } else { "qcow2" }
+                if url.split(['?', '#']).next().and_then(|path| path.rsplit('.').next()) == Some("raw") {
+                    "raw"
+                } else {
+                    "qcow2"
+                }
             );
             if !self.imports().await?.contains(&self.volume(&file)) {
                 let mut fields = params([("content", &"import"), ("filename", &file), ("url", url)]);
@@ -218,32 +244,37 @@ impl Vm<'_> {
     }
 
     /// Proxmox cuts the power by itself when the time is up.
-    async fn stop(&self) -> Result<Step> {
+    async fn stop(&self, state: State) -> Result<Step> {
         let (action, fields) = match self.job.power {
             Power::Off => ("stop", Params::new()),
             _ => ("shutdown", params([("timeout", &self.job.stop_timeout.as_secs().max(1)), ("forceStop", &1)])),
         };
-        self.call(Method::POST, &["status", action], &fields).await.map(Step::Asked)
+        self.switch(action, &fields, state).await
+    }
+
+    /// Under Proxmox's HA the task ends when the request is queued, long before the state changes.
+    async fn switch(&self, action: &str, fields: &Params, state: State) -> Result<Step> {
+        if self.is_repeat(&params([("power", &action)])) {
+            return Ok(Step::Done(Sighting::Present { state, needs_restart: false }));
+        }
+        self.call(Method::POST, &["status", action], fields).await.map(Step::Asked)
     }
 
     pub async fn converge(&self, config: &Config, status: &mut MachineStatus) -> Result<Step> {
         let (job, state) = (self.job, self.state().await?);
         if job.power != Power::On && state != State::Stopped {
-            return self.stop().await;
+            return self.stop(state).await;
         }
-        // Before the disks, so that a guest cannot keep a link by asking for one that cannot be made.
-        let mut settings = config::settings(job, config);
-        let description = format!(
-            "{}\n\n{}",
-            config::marker(job, self.id),
-            job.machine.spec.description.as_deref().unwrap_or_default()
-        );
-        let (applied, surplus) =
-            (format!("Revision {}.", digest(&json!([settings, description]))), config::surplus_interfaces(job, config));
-        if !config.text("description").contains(&applied) {
-            settings.extend(params([("description", &format!("{description}\n\n{applied}"))]));
-            settings.extend((!surplus.is_empty()).then(|| ("delete".into(), surplus.join(","))));
-            return self.set(config, settings).await;
+        // The links first and alone, so that a guest cannot keep one by asking for something that fails.
+        let lacking =
+            |wanted: Params| -> Params { wanted.into_iter().filter(|(key, it)| !config.has(key, it)).collect() };
+        let (mut links, surplus) = (lacking(config::interfaces(job)), config::surplus_interfaces(job, config));
+        links.extend((!surplus.is_empty()).then(|| ("delete".into(), surplus.join(","))));
+        let mut settings = lacking(config::settings(job, config));
+        let revision = format!("Revision {}.", digest(&json!(job.machine.spec.description)));
+        settings.extend((config.last_line() != revision).then(|| self.description(&revision)));
+        if let Some(changes) = [links, settings].into_iter().find(|changes| !changes.is_empty()) {
+            return self.set(config, changes).await;
         } else if let Some(step) = self.disks(config, status).await? {
             return Ok(step);
         }
@@ -255,7 +286,7 @@ impl Vm<'_> {
             } else if let Some(step) = self.remove_upload().await? {
                 return Ok(step);
             } else if job.power == Power::On {
-                return self.call(Method::POST, &["status", "start"], &Params::new()).await.map(Step::Asked);
+                return self.switch("start", &Params::new(), state).await;
             }
             return Ok(Step::Done(Sighting::Present { state, needs_restart: false }));
         }
@@ -266,14 +297,19 @@ impl Vm<'_> {
         Ok(Step::Done(Sighting::Present { state, needs_restart }))
     }
 
-    pub async fn remove(&self) -> Result<Step> {
-        if self.state().await? != State::Stopped {
-            return self.stop().await;
+    /// Leaves it stopped, for `graveyard` to find.
+    pub async fn set_aside(&self, config: &Config) -> Result<Step> {
+        let (state, now) = (self.state().await?, Timestamp::now());
+        if config.set_aside(self.id).is_some() {
+            return Ok(Step::Done(Sighting::Absent));
+        } else if state != State::Stopped {
+            return self.stop(state).await;
         }
         // A storage that is wrong or down has no upload of ours that we could remove.
-        match self.remove_upload().await {
-            Ok(Some(step)) => Ok(step),
-            _ => self.call(Method::DELETE, &[], &params([("purge", &1)])).await.map(Step::Asked),
+        if let Ok(Some(step)) = self.remove_upload().await {
+            return Ok(step);
         }
+        let name = format!("{SET_ASIDE_NAME}{}", now.as_second());
+        self.set(config, vec![("name".into(), name), self.description(&config::epitaph(now))]).await
     }
 }
