@@ -219,7 +219,7 @@ spec:
                 type: string
               version:
                 description: >-
-                  Of Kubernetes, 1.26 or later. A change replaces the nodes of each cluster that
+                  Of Kubernetes, 1.27 or later. A change replaces the nodes of each cluster that
                   has no version of its own.
                 pattern: ^v?1\.[0-9]{1,3}\.[0-9]{1,3}$
                 type: string

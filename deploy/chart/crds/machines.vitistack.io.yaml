@@ -300,9 +300,9 @@ spec:
                   rule: self == oldSelf
               restore:
                 default: false
-                description: >-
-                  Start from the disks that were set aside when a Machine of this name was
-                  deleted. It counts only at creation.
+                description: |-
+                  Start from the disks that were set aside when a Machine of this name was deleted. It counts only at creation.
+                  If there are several, the annotation `vitistack.io/restore` chooses by ID.
                 type: boolean
               sshKeys:
                 description: For the image's default user, at the first boot.

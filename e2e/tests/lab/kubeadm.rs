@@ -45,10 +45,15 @@ fn nodes() -> String {
 
 /// Runs the commands in the manual on the only control plane node.
 fn restore(lab: &Lab) {
-    let (node, file) = (sh!("kubectl get machines -o name | grep control"), text(&lab.get("etcdbackup/k")["status"]["lastBackup"]));
+    let (node, file) =
+        (sh!("kubectl get machines -o name | grep control"), text(&lab.get("etcdbackup/k")["status"]["lastBackup"]));
     let address = text(&lab.get(&node)["status"]["ipAddresses"][0]);
-    let steps = include_str!("../../../docs/backups.md").split("```sh").last().and_then(|rest| rest.split("```").next());
-    let steps = steps.unwrap().replace("10.4.1.2", &address).replace("snapshot.db", &format!("$DROVER_LAB/backups/default/{file}"));
+    let steps =
+        include_str!("../../../docs/backups.md").split("```sh").last().and_then(|rest| rest.split("```").next());
+    let steps = steps
+        .unwrap()
+        .replace("10.4.1.2", &address)
+        .replace("snapshot.db", &format!("$DROVER_LAB/backups/default/{file}"));
     let steps = steps.replace("etcdutl", concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/etcdutl"));
     // The node has no systemd.
     let steps = steps.replace("systemctl restart kubelet", "");
