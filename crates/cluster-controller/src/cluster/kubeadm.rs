@@ -141,11 +141,8 @@ mod tests {
                     ours.configuration(&pki, "a-1", role).unwrap().replace(&version.to_string(), "1.34.0"),
                 )
                 .unwrap();
-                let verdict = Command::new(kubeadm)
-                    .args(["config", "validate", "--allow-deprecated-api", "--config"])
-                    .arg(file.path())
-                    .output()
-                    .unwrap();
+                let verdict =
+                    Command::new(kubeadm).args(["config", "validate", "--config"]).arg(file.path()).output().unwrap();
                 assert!(verdict.status.success(), "{minor} {role:?}: {}", String::from_utf8_lossy(&verdict.stderr));
                 assert_eq!(ours.user_data(&pki, "a-1", role).unwrap().contains("PRIVATE KEY"), role != Role::Worker);
             }
