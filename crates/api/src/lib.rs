@@ -16,7 +16,9 @@ pub mod naming;
 pub mod ovs;
 pub mod units;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+};
 use kube::CustomResourceExt;
 
 /// Every CRD that Drover installs.
@@ -28,5 +30,21 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         .chain([ceph::RemoteCluster::crd(), ceph::RemoteArbiter::crd()])
         .chain(machines::crds())
         .chain(clusters::crds())
+        .map(|mut crd| {
+            let roots = crd.spec.versions.iter_mut().filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());
+            roots.filter_map(|root| root.properties.as_mut()?.get_mut("spec")).for_each(bound_numbers);
+            crd
+        })
         .collect()
+}
+
+/// The API server does not know the format `uint32`, and would store an object that no controller can read.
+fn bound_numbers(schema: &mut JSONSchemaProps) {
+    if schema.format.as_deref() == Some("uint32") {
+        schema.maximum.get_or_insert(u32::MAX.into());
+    }
+    schema.properties.iter_mut().flat_map(|fields| fields.values_mut()).for_each(bound_numbers);
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        bound_numbers(item);
+    }
 }

@@ -22,7 +22,7 @@ pub async fn unfence(cluster: &Cluster, host: &str, format: Format) -> anyhow::R
     if let Some(fence) = hypervisor.fence() {
         // Otherwise it would open by itself on its return, with nobody looking.
         if hypervisor.condition(LIBVIRT_CONNECTION).is_none_or(|connection| connection.status != "True") {
-            bail!("{host}'s agent and libvirt do not both answer; switch it on or mend it first");
+            bail!("{host} has not returned; its agent and libvirt must answer first");
         }
         spec["clearFence"] = fence.id.clone().into();
     }

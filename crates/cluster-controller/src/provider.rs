@@ -92,6 +92,11 @@ pub fn validate(spec: &KubernetesProviderSpec) -> Result<()> {
     chosen_manifests(spec).map(drop)
 }
 
+fn is_operators(context: &Context, provider: &KubernetesProvider) -> bool {
+    let mut places = context.limits.provider_namespace.iter().chain([&context.runtime.namespace]);
+    places.any(|place| provider.metadata.namespace.as_ref() == Some(place))
+}
+
 /// The one whose key is `pinned`, or else the one that the cluster's spec means.
 pub fn of(context: &Context, cluster: &KubernetesCluster, pinned: Option<&String>) -> Result<Arc<KubernetesProvider>> {
     let (namespace, data) = (cluster.namespace().unwrap_or_default(), &cluster.spec.data);
@@ -101,12 +106,7 @@ pub fn of(context: &Context, cluster: &KubernetesCluster, pinned: Option<&String
                 || it.spec.allowed_namespaces.iter().any(|it| it == "*" || *it == namespace))
     });
     // Or any tenant could offer a provider to all, and so choose others' images and add-ons.
-    usable.retain(|it| {
-        [&namespace, &context.runtime.namespace]
-            .into_iter()
-            .chain(&context.limits.provider_namespace)
-            .any(|place| it.metadata.namespace.as_ref() == Some(place))
-    });
+    usable.retain(|it| it.metadata.namespace == cluster.metadata.namespace || is_operators(context, it));
     usable.sort_by_key(|it| it.metadata.namespace != cluster.metadata.namespace);
     let named = usable.iter().find(|it| pinned.is_some() || it.metadata.name == data.provider).cloned();
     usable.retain(|it| data.region.is_none() || it.spec.region == data.region);
@@ -116,12 +116,12 @@ pub fn of(context: &Context, cluster: &KubernetesCluster, pinned: Option<&String
 }
 
 pub async fn run(context: &Context) {
-    context.runtime.reconcile(&Providers, &context.providers, futures::stream::pending()).await;
+    context.runtime.reconcile(&Providers(context), &context.providers, futures::stream::pending()).await;
 }
 
-struct Providers;
+struct Providers<'a>(&'a Context);
 
-impl Reconciler for Providers {
+impl Reconciler for Providers<'_> {
     type Object = KubernetesProvider;
     type Error = Problem;
 
@@ -129,8 +129,44 @@ impl Reconciler for Providers {
     const ROUTINE: &'static [&'static str] = &[RESOURCE_READY];
 
     async fn reconcile(&self, provider: &KubernetesProvider, status: &mut ReadyStatus) -> Result<Next> {
+        let is_idle = !provider.spec.allowed_namespaces.is_empty() && !is_operators(self.0, provider);
+        let remark = is_idle.then(|| "allowedNamespaces counts only in the operator's namespaces".into());
+        status.conditions.set_unsupported(remark.as_slice());
         let ready = Finding::yes(RESOURCE_READY, "Clusters can use it");
         status.conditions.set(READY, validate(&provider.spec).map_or_else(Finding::from, |()| ready));
         Ok(Next::OnChange)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn spec(mut fields: Value) -> KubernetesProviderSpec {
+        (fields["type"], fields["version"]) = ("kubeadm".into(), "v1.34.2".into());
+        serde_json::from_value(fields).unwrap()
+    }
+
+    #[test]
+    fn what_no_cluster_could_start_with_is_refused_by_name() {
+        for (fields, words) in [
+            (json!({"cluster": {"version": "1.26.9"}}), "from 1.27.0 on"),
+            (json!({"cluster": {"apiServer": {"admissionPlugins": ["PodSecurityPolicy"]}}}), "use PodSecurity"),
+            (json!({"network": {"podCIDR": "10.0.0.0/8", "serviceCIDR": "10.1.0.0/16"}}), "must not overlap"),
+            (json!({"network": {"cni": "calico"}}), "lack calico"),
+        ] {
+            assert!(validate(&spec(fields)).unwrap_err().message.contains(words), "{words}");
+        }
+    }
+
+    #[test]
+    fn the_network_comes_first_and_only_chosen_manifests_follow() {
+        let manifests = ["nginx", "idle", "storage", "calico"].map(|name| json!({"name": name, "configMap": name}));
+        let addons = json!({"ingressController": {"enabled": true, "type": "nginx"}, "storage": {"enabled": true}});
+        let spec = spec(json!({"network": {"cni": "calico"}, "addons": addons, "manifests": manifests}));
+        let chosen: Vec<_> = chosen_manifests(&spec).unwrap().iter().map(|it| &it.name).collect();
+        assert_eq!(chosen, ["calico", "storage", "nginx"]);
     }
 }

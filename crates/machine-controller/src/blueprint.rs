@@ -179,6 +179,8 @@ impl Sources<'_> {
         if disks.iter().filter(|disk| disk.boot).count() > 1 || HashSet::<&u32>::from_iter(&orders).len() < orders.len()
         {
             return Err(invalid("Two disks have the same place in the boot order"));
+        } else if !orders.is_empty() && disks.iter().any(|disk| disk.boot && disk.boot_order.is_none()) {
+            return Err(invalid("Since a disk has a bootOrder, the one with boot: true needs one too"));
         }
         let boot = disks.iter().position(|disk| disk.boot).or(disks.iter().position(|disk| !disk.cdrom)).unwrap_or(0);
         let resolve = |(index, disk): (usize, &Disk)| {
@@ -205,6 +207,13 @@ impl Sources<'_> {
         let lower =
             |image: &Image| Image { sha256: image.sha256.as_ref().map(|it| it.to_lowercase()), url: image.url.clone() };
         let image = disk.image.as_ref().map(lower);
+
+        if disk.cdrom && bytes > 0 {
+            remarks.push(format!("The size of {name} has no effect, since it is a CD drive"));
+        }
+        if is_boot && image.is_some() && self.machine.spec.os.is_some() {
+            remarks.push(format!("os has no effect, since the disk {name} has an image of its own"));
+        }
 
         let earlier = self.status.resolved.iter().flat_map(|it| &it.disks).find(|it| it.name == name);
         if let Some((earlier, present)) = earlier.zip(self.status.disk_bytes.get(&name)) {
@@ -279,6 +288,10 @@ mod tests {
             (json!({"os": {"distribution": "ubuntu"}}), "ImageNotFound"),
             (json!({"os": {"distribution": "debian", "version": "13"}}), "ImageNotFound"),
             (json!({"disks": [{"name": "a", "size": 1}, {"name": "a", "size": 1}]}), "Invalid"),
+            (
+                json!({"disks": [{"name": "a", "size": 1, "boot": true}, {"name": "b", "size": 1, "bootOrder": 1}]}),
+                "Invalid",
+            ),
         ] {
             assert_eq!(resolve(&spec, &MachineStatus::default()).unwrap_err().reason, Some(reason), "{spec}");
         }

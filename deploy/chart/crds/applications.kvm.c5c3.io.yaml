@@ -62,7 +62,7 @@ spec:
                 maxItems: 256
                 type: array
               labels:
-                description: The manifest's `metadata.labels`.
+                description: The manifest's `metadata.labels`, for people.
                 items:
                   type: string
                 type: array
@@ -113,6 +113,7 @@ spec:
                         cpu:
                           description: Zero makes a template, which never runs.
                           format: uint32
+                          maximum: 4294967295.0
                           minimum: 0.0
                           type: integer
                         description:
@@ -168,6 +169,7 @@ spec:
                               boot:
                                 description: Its place in the boot order, lowest first.
                                 format: uint32
+                                maximum: 4294967295.0
                                 minimum: 0.0
                                 nullable: true
                                 type: integer

@@ -55,6 +55,7 @@ spec:
                   vcpu:
                     description: Its CPUs.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     nullable: true
                     type: integer

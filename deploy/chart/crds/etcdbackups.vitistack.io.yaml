@@ -101,6 +101,8 @@ spec:
                 x-kubernetes-validations:
                 - message: s3, gcs and azure need bucket and secretRef
                   rule: self.type == 'local' || (has(self.bucket) && has(self.secretRef))
+                - message: local has no bucket and no secretRef
+                  rule: self.type != 'local' || !(has(self.bucket) || has(self.secretRef))
                 - message: local needs path
                   rule: self.type != 'local' || has(self.path)
             required:

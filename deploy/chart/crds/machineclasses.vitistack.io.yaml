@@ -90,6 +90,7 @@ spec:
                   cores:
                     description: Not supported.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     nullable: true
                     type: integer

@@ -114,6 +114,7 @@ spec:
                   maxMachines:
                     description: No more are created.
                     format: uint32
+                    maximum: 4294967295.0
                     minimum: 0.0
                     nullable: true
                     type: integer
@@ -199,7 +200,7 @@ spec:
                       type: object
                     os:
                       default: {}
-                      description: Each part that both it and the Machine give must be equal.
+                      description: It must have the distribution and the version that a Machine asks for.
                       properties:
                         distribution:
                           description: Such as `ubuntu`.
@@ -222,6 +223,9 @@ spec:
                       nullable: true
                       type: string
                   type: object
+                  x-kubernetes-validations:
+                  - message: give either image or template
+                    rule: has(self.image) != has(self.template)
                 maxItems: 256
                 type: array
               namingStrategy:

@@ -37,6 +37,7 @@ pub struct EtcdBackupSpec {
     pub retention: u32,
     /// Where they go.
     #[x_kube(validation = Rule::new("self.type == 'local' || (has(self.bucket) && has(self.secretRef))").message("s3, gcs and azure need bucket and secretRef"))]
+    #[x_kube(validation = Rule::new("self.type != 'local' || !(has(self.bucket) || has(self.secretRef))").message("local has no bucket and no secretRef"))]
     #[x_kube(validation = Rule::new("self.type != 'local' || has(self.path)").message("local needs path"))]
     pub storage_location: StorageLocation,
 }

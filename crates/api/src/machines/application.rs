@@ -23,7 +23,7 @@ pub struct ApplicationSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("is immutable"))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_ref: Option<Reference>,
-    /// The manifest's `metadata.labels`.
+    /// The manifest's `metadata.labels`, for people.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
     /// Each is downloaded before any Machine is made.

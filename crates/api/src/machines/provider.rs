@@ -197,10 +197,11 @@ pub enum BridgeType {
     Network,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("has(self.image) != has(self.template)").message("give either image or template"))]
 pub struct OsImage {
-    /// Each part that both it and the Machine give must be equal.
+    /// It must have the distribution and the version that a Machine asks for.
     #[serde(default)]
     pub os: Os,
     /// What to download.

@@ -255,9 +255,11 @@ impl Pass<'_> {
         {
             sight.workload.delete_node(&node.name_any()).await?;
         }
-        if let Some(stray) =
-            sight.etcd_members.iter().find(|it| !self.machines.iter().any(|machine| is_at(it, machine))).cloned()
-        {
+        let was_ours = |it: &etcd::Member| {
+            it.name.starts_with(&format!("{}-control-", self.kubeadm.name)) || (it.name.is_empty() && it.is_learner)
+        };
+        let is_stray = |it: &&etcd::Member| was_ours(it) && !self.machines.iter().any(|machine| is_at(it, machine));
+        if let Some(stray) = sight.etcd_members.iter().find(is_stray).cloned() {
             return sight.dismiss(&stray).await.map(|()| Some(format!("Removing {} from etcd", stray.name)));
         }
 

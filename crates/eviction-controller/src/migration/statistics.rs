@@ -51,3 +51,33 @@ pub fn copy(departure: &Departure, status: &mut MigrationStatus) {
         time_throttled: Some(time(departure.throttled_ms)),
     };
 }
+
+#[cfg(test)]
+mod tests {
+    use drover_rpc::v1::JobStats;
+
+    use super::*;
+
+    #[test]
+    fn the_time_that_remains_allows_for_dirtying() {
+        let figures = |dirty_rate| {
+            let stats = JobStats {
+                memory_remaining: 4096,
+                disk_remaining: 2048,
+                memory_rate: 2048,
+                disk_rate: 1024,
+                dirty_rate,
+                ..Default::default()
+            };
+            let mut status = MigrationStatus::default();
+            copy(&Departure { stats: Some(stats), ..Departure::default() }, &mut status);
+            status.statistics
+        };
+        assert_eq!([1024, 4096].map(|rate| figures(rate).time_remaining), [Some("3s".into()), None]);
+        let Statistics { data_remaining, mem_remaining, disk_remaining, mem_dirty_rate, .. } = figures(1024);
+        assert_eq!(
+            [data_remaining, mem_remaining, disk_remaining, mem_dirty_rate].map(Option::unwrap),
+            ["6Ki", "4Ki", "2Ki", "1Ki"]
+        );
+    }
+}

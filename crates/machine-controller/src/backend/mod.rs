@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use drover_api::machines::machine::Blueprint;
-use drover_api::machines::provider::{MachineProviderSpec, ProviderType};
+use drover_api::machines::provider::{BridgeType, MachineProviderSpec, ProviderType};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
 use drover_api::naming::digest;
 use drover_runtime::edits;
@@ -121,6 +121,7 @@ fn libvirt_fields(spec: &MachineProviderSpec) -> Vec<&'static str> {
         ("hostLabels", !spec.host_labels.is_empty()),
         ("namingStrategy", spec.naming_strategy.is_some()),
         ("storage.allowedPaths", !spec.storage.allowed_paths.is_empty()),
+        ("A bridge's type", spec.bridges.iter().any(|it| it.type_ != BridgeType::default())),
         ("A storage's path", spec.storage.available_storage.iter().any(|it| it.path.is_some())),
     ];
     fields.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()

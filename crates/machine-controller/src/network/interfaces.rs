@@ -161,8 +161,12 @@ impl Wiring<'_> {
             let kept = earlier.and_then(slot).filter(is_ours).and_then(|(_, address)| offer(address));
             kept.or_else(free).ok_or_else(|| Problem::new(super::EXHAUSTED, format!("{name} has no free address")))?
         };
+        let ipv4 = format!("{address}/{}", pool.net.prefix_len());
+        if spec.ipv4.as_ref().is_some_and(|given| *given != ipv4) {
+            return Err(invalid(format!("In {name} the address of {} must be written {ipv4}", spec.name)));
+        }
         (resolved.network, resolved.vlan, resolved.dns) = (Some(name), vlan, network.spec.dns.clone());
-        resolved.ipv4 = Some(format!("{address}/{}", pool.net.prefix_len()));
+        resolved.ipv4 = Some(ipv4);
         resolved.gateway = pool.gateway.map(|gateway| gateway.to_string());
         Ok(())
     }

@@ -29,7 +29,14 @@ fn a_client_keeps_working_when_a_member_dies() {
     becomes(&set(&["52"]), answers);
     kill(52);
 
+    sh!("kubectl get namespace red || kubectl create namespace red");
+    lab.apply(&object("Machine", "red/private", &json!({})));
+    lab.patch(
+        "--namespace red machine/private --subresource status",
+        &json!({"status": {"ipAddresses": ["10.77.0.53"]}}),
+    );
     for (name, spec, reason) in [
+        ("prying", json!({"poolMembers": ["10.77.0.53"]}), "NotAllowed"),
         ("twin", json!({"ipAddress": "10.78.0.10"}), "AddressInUse"),
         ("outside", json!({"ipAddress": "10.77.0.62"}), "NotAllowed"),
         ("detour", json!({"poolMembers": ["10.96.0.1"]}), "NotAllowed"),

@@ -19,11 +19,11 @@ fn a_stack_makes_its_parts_in_order_and_removes_them_in_reverse() {
         object(
             "VitiStack",
             "all",
-            &json!({"region": "west", "components": [cluster, {"type": "network", "name": "net", "config": {"cidr": "10.77.0.0/26"}}]}),
+            &json!({"region": "west", "environment": "live", "components": [cluster, {"type": "network", "name": "net", "config": {"cidr": "10.77.0.0/26"}}]}),
         )
     };
     let says = |words: &str| until(words, || text(&lab.condition("vitistack/all", "Ready")["message"]).contains(words));
-    lab.apply(&stack(json!({"version": "1.33.1", "nodeCount": 5})));
+    lab.apply(&stack(json!({"version": "1.33.1", "nodeCount": 5, "machineClass": "big"})));
     says("NetworkConfiguration net");
     assert!(lab.get("kc/prod").is_null());
 
@@ -36,6 +36,14 @@ fn a_stack_makes_its_parts_in_order_and_removes_them_in_reverse() {
         (lab.list("machines").len(), &lab.get(first)["spec"]["network"]["interfaces"][0]["networkRef"]["name"]),
         (1, &json!("net"))
     );
+
+    let spec = &lab.get(first)["spec"];
+    assert_eq!([&spec["instanceType"], &spec["tags"]["environment"]], ["big", "live"]);
+    assert!(text(&lab.get("kc/prod")["status"]["state"]["endpoints"][0]["address"]).starts_with("https://10.78.0."));
+
+    // New keys would shut out the nodes that it has.
+    sh!("kubectl delete secret prod-pki");
+    lab.await_reason("kc/prod", "Ready", "SecretNotFound");
 
     lab.apply(&stack(json!({"version": "1.33.1", "nodeCuont": 2})));
     says("has nodeCuont");

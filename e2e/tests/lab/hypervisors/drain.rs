@@ -75,12 +75,19 @@ fn cancelling_aborts_what_is_in_flight_and_starts_nothing_more() {
 }
 
 #[test]
-fn an_unknown_host_is_named_and_never_reported_empty() {
+fn an_unknown_or_silent_host_is_named_and_never_reported_empty() {
     let lab = Lab::clean();
     attempt!("kubectl drover drain hv9").fails_with("there is no Hypervisor \"hv9\"");
     let eviction = lab.evict("hv9");
     lab.await_reason(&eviction, "Evicting", "UnknownHypervisor");
     assert_eq!(lab.condition(&eviction, "Evicting")["status"], "Unknown");
+
+    // It has no guest, but it must say so itself.
+    sh!("lab kill hv1/agent");
+    let silent = lab.evict("hv1");
+    lab.await_reason(&silent, "Evicting", "HostUnavailable");
+    sh!("lab start hv1/agent");
+    lab.await_reason(&silent, "Evicting", "Succeeded");
 }
 
 #[test]

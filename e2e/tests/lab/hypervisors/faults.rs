@@ -85,7 +85,15 @@ fn round(fault: Fault, random: &mut StdRng) {
             sleep(outage * 15);
             sh!("ip link set hv1-eth0 up");
         }
-        GuestStarted => visitor.boot("hv1"),
+        GuestStarted => {
+            Guest::new(&visitor.name).with("START", "no").boot("hv1");
+            // The drain may be quicker, and move it while it is still stopped.
+            until("it starts", || {
+                attempt!("virsh -c hv1 start visitor || virsh -c hv2 start visitor || virsh -c hv3 start visitor").code
+                    == 0
+            });
+            until("its first second", || visitor.uptime() > 0);
+        }
         GuestDeleted => guests.retain(|guest| guest.name != moving || !delete(&lab, guest)),
         GuestMovedIn => {
             sh!("virsh -c hv2 migrate visitor --live --p2p --persistent --undefinesource qemu+tls://hv1/system");

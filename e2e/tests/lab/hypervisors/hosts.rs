@@ -19,7 +19,9 @@ fn the_status_agrees_with_the_host() {
     assert_eq!(status["capabilities"]["cpus"], sh!("virsh -c hv1 nodeinfo | sed -n 's/^CPU(s): *//p'"));
     assert_eq!(status["operatingSystem"]["kernelRelease"], sh!("uname -r"));
     assert_eq!(status["operatingSystem"]["prettyVersion"], sh!(". /etc/os-release; echo $PRETTY_NAME"));
-    assert_eq!(status["domainCapabilities"]["arch"], "x86_64");
+    assert_eq!([&status["domainCapabilities"]["arch"], &status["capabilities"]["cpuArch"]], ["x86_64"; 2]);
+    let offered = &status["domainCapabilities"];
+    assert!(offered["supportedCpuModes"].to_string().contains("custom") && offered["supportedDevices"][0].is_string());
 
     sh!("kubectl taint node hv1 repairs=yes:NoSchedule");
     becomes("repairs=yes:NoSchedule", || lab.condition("hv/hv1", "Tainted")["message"].clone());

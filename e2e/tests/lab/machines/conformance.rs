@@ -84,6 +84,14 @@ fn conform(world: &dyn World) {
         m.await_reason("b", "Ready", "NotOurs");
         sh!("kubectl delete machine b --timeout 1m");
         assert_eq!(world.vms(m), ["running 32 8"]);
+
+        world.lose_all();
+        m.create("c", &json!({"disks": disks(&["8Mi"]), "powerState": "Stopped"}));
+        m.await_ready("c");
+        world.lose_all();
+        m.edit("c", &json!({"powerState": "Running"}));
+        m.await_reason("c", "Ready", "GuestMissing");
+        assert_eq!(world.vms(m), [""; 0]);
     });
 }
 
@@ -179,5 +187,12 @@ fn tenants_that_share_a_kubevirt_namespace_get_nothing_of_each_others() {
 
         m.apply("MachineProvider", "red/own", &json!({"type": "kubevirt"}));
         m.lab.await_reason("--namespace red machineprovider/own", "Ready", "NotAllowed");
+        let login = json!({"type": "kubeconfig", "credentialsRef": {"name": "remote", "namespace": "drover-system"}});
+        m.apply("MachineProvider", "red/borrowed", &json!({"type": "kubevirt", "authentication": login}));
+        assert!(
+            m.lab
+                .await_reason("--namespace red machineprovider/borrowed", "Ready", "NotAllowed")
+                .contains("own namespace")
+        );
     });
 }

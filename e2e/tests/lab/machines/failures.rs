@@ -35,6 +35,13 @@ fn a_machine_follows_a_drain_while_its_controller_restarts() {
     sh!("virsh -c hv2 undefine stopped");
     m.await_reason("stopped", "Ready", "GuestMissing");
     assert_eq!(m.copies("stopped"), [""; 0]);
+
+    let disk = "$DROVER_LAB/hv2/var/lib/libvirt/images/machines/default_local_*.qcow2";
+    sh!("rm {disk}; virsh -c hv2 destroy local");
+    until("the lost disk is named", || {
+        text(&m.lab.condition("machine/local", "Ready")["message"]).contains(".root.qcow2")
+    });
+    sh!("! compgen -G \"{disk}\"");
 }
 
 #[test]
@@ -64,6 +71,7 @@ fn a_fenced_hosts_shared_machine_runs_elsewhere_and_not_again_at_home() {
     sh!("lab start machine-controller");
     becomes(&[format!("{host} running")], || m.copies("shared"));
     assert_eq!((m.await_ready("local"), disk()), ("hv1".into(), original));
+    assert!(m.virsh("local", "dominfo", "| grep Autostart").ends_with("disable"));
     sh!("kubectl taint node hv1 node.kubernetes.io/out-of-service-; kubectl drover unfence hv1");
 }
 

@@ -1,6 +1,6 @@
 //! A Machine from its creation to its deletion, and back.
 
-use drover_e2e::machines::{Machines, PROVIDER, machine};
+use drover_e2e::machines::{Machines, PROVIDER, machine, object};
 use drover_e2e::nova::text;
 use drover_e2e::{Guest, becomes, sh};
 use serde_json::{Value, json};
@@ -122,6 +122,8 @@ fn a_provider_enforces_what_it_offers() {
         m.create(name, &spec);
         m.await_reason(name, "Ready", reason);
     }
+    let escape = object("Machine", "escape", &json!({"storagePath": "/var/lib/libvirt/images/../qemu"}));
+    drover_e2e::shell::run("kubectl apply -f -", &escape.to_string()).fails_with("spec.storagePath");
     assert_eq!(text(&m.lab.condition(PROVIDER, "SpecSupported")["message"]), "The feature backup is not offered");
     sh!("kubectl delete machine first");
     m.await_ready("second");

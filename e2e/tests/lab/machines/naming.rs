@@ -32,6 +32,10 @@ fn guests_of_one_name_run_on_two_hosts_and_their_objects_never_collide() {
     let domain = m.lab.get("--namespace red domains.libvirt.nourspeed.io/libvirt-host1-webserver");
     assert_eq!(domain["metadata"]["annotations"]["libvirt.nourspeed.io/original-name"], "webserver");
 
+    provider("plain", "hv3", "manual");
+    xkvm("blue/db", "plain");
+    becomes("db pool-db volume-db", || of("plain"));
+
     provider("a-b", "hv3", "provider-prefix");
     provider("a", "hv3", "provider-prefix");
     xkvm("c", "a-b");

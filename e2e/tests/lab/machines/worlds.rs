@@ -22,6 +22,10 @@ pub trait World: Sync {
     fn disown(&self, m: &Machines, name: &str);
     /// Does what the system would do by itself.
     fn tick(&self, _: &Machines) {}
+    /// Removes every VM.
+    fn lose_all(&self) {
+        self.clear();
+    }
     fn clear(&self) {}
 }
 
@@ -59,6 +63,14 @@ impl World for Libvirt {
 
     fn end_grace_period(&self) {
         sh!("for host in hv1 hv2 hv3; do lab kill $host/agent; lab start $host/agent --keep-set-aside 1s; done");
+    }
+
+    fn lose_all(&self) {
+        for host in HOSTS {
+            sh!(
+                "for id in $(virsh -c {host} list --all --uuid); do virsh -c {host} \"destroy $id; undefine $id\"; done"
+            );
+        }
     }
 
     fn clear(&self) {
