@@ -17,7 +17,7 @@ pub mod ovs;
 pub mod units;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray,
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray, ValidationRule,
 };
 use kube::CustomResourceExt;
 
@@ -32,19 +32,25 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
         .chain(clusters::crds())
         .map(|mut crd| {
             let roots = crd.spec.versions.iter_mut().filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());
-            roots.filter_map(|root| root.properties.as_mut()?.get_mut("spec")).for_each(bound_numbers);
+            roots.filter_map(|root| root.properties.as_mut()?.get_mut("spec")).for_each(bound_values);
             crd
         })
         .collect()
 }
 
-/// The API server does not know the format `uint32`, and would store an object that no controller can read.
-fn bound_numbers(schema: &mut JSONSchemaProps) {
-    if schema.format.as_deref() == Some("uint32") {
-        schema.maximum.get_or_insert(u32::MAX.into());
+/// Keeps the API server from storing a number or a time that our types cannot hold.
+fn bound_values(schema: &mut JSONSchemaProps) {
+    match schema.format.as_deref() {
+        Some("uint32") => _ = schema.maximum.get_or_insert(u32::MAX.into()),
+        Some("date-time") => schema.x_kubernetes_validations.get_or_insert_default().push(ValidationRule {
+            rule: "self < timestamp('9999-12-30T00:00:00Z')".into(),
+            message: Some("is too late; leave it out for never".into()),
+            ..ValidationRule::default()
+        }),
+        _ => {}
     }
-    schema.properties.iter_mut().flat_map(|fields| fields.values_mut()).for_each(bound_numbers);
+    schema.properties.iter_mut().flat_map(|fields| fields.values_mut()).for_each(bound_values);
     if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
-        bound_numbers(item);
+        bound_values(item);
     }
 }

@@ -166,6 +166,9 @@ spec:
                     format: date-time
                     nullable: true
                     type: string
+                    x-kubernetes-validations:
+                    - message: is too late; leave it out for never
+                      rule: self < timestamp('9999-12-30T00:00:00Z')
                   name:
                     description: Its name in Keystone. Defaults to this object's.
                     maxLength: 255
