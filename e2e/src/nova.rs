@@ -56,7 +56,9 @@ impl Nova {
 
     /// Switches a fenced host on again, and clears it.
     pub fn bring_back(&self, host: &str, flags: &str) {
-        sh!("lab start {host}; lab start {host}/nova {flags}");
+        sh!("lab start {host}");
+        // A service that is enabled while it starts gets no server until its next report of resources.
+        self.restart_compute(host, flags);
         self.lab.await_reason(&format!("hv/{host}"), "Fenced", "Returned");
         self.lab.await_reason(&format!("hv/{host}"), "LibVirtConnection", "Connected");
         assert_eq!(self.service(host)["forced_down"], true);

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Pass;
 use super::kubeadm::API_PORT;
-use super::nodes::{CONTROL_PLANE, address_of, has_joined, is_leaving, pool_of};
+use super::marks::{CONTROL_PLANE, address_of, has_joined, is_leaving, pool_of};
 use super::pki::{self, Data};
 use super::workload::Workload;
 use crate::context::{Context, Result, Values, invalid};

@@ -8,10 +8,12 @@ mod access;
 mod addons;
 pub mod autoscale;
 mod kubeadm;
+mod marks;
 mod nodes;
 mod pki;
 mod plan;
 mod pools;
+mod sight;
 mod usage;
 mod workload;
 
@@ -31,7 +33,8 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use self::kubeadm::{API_PORT, Kubeadm, Role};
-use self::nodes::{CONTROL_PLANE, Sight, pool_of};
+use self::marks::{CONTROL_PLANE, pool_of};
+use self::sight::Sight;
 use self::workload::Workload;
 use crate::context::{Context, Result, Values, invalid};
 use crate::provider::{self, Version};
@@ -171,7 +174,7 @@ fn pin(
         remarks.extend((kept != range).then(|| format!("The cluster keeps the range {kept} that it began with")));
     }
     // Only nodes that have joined count, so that an upgrade whose first node fails can be taken back.
-    let joined = machines.iter().filter(|machine| nodes::has_joined(machine));
+    let joined = machines.iter().filter(|machine| marks::has_joined(machine));
     let running = joined.filter_map(|machine| Version::parse(machine.spec.os.as_ref()?.version.as_ref()?).ok());
     let version = match (running.clone().min(), running.max()) {
         (Some(oldest), Some(newest)) if wanted.minor < newest.minor || wanted.minor > oldest.minor + 1 => {
@@ -213,14 +216,14 @@ impl Pass<'_> {
                 return self.add(CONTROL_PLANE, Role::First).await.map(|()| Some("Creating the first node".into()));
             }
             (_, Some(first))
-                if nodes::template_of(first) != self.template(CONTROL_PLANE)
+                if marks::template_of(first) != self.template(CONTROL_PLANE)
                     && !first.status.as_ref().is_some_and(|it| it.created) =>
             {
                 // It has never run, so nothing is lost with it.
                 self.context.machines.delete(first).await?;
                 return Ok(Some("Replacing the first node".into()));
             }
-            (_, Some(first)) => return Ok(shared_ip_trouble(shared).or(Some(nodes::awaited(first)))),
+            (_, Some(first)) => return Ok(shared_ip_trouble(shared).or(Some(marks::awaited(first)))),
         };
         // Stored before a second node exists, and so before the first could go.
         if !std::mem::replace(&mut status.initialised, true) {
@@ -252,7 +255,7 @@ impl Pass<'_> {
         let is_upgraded = self
             .machines
             .iter()
-            .all(|it| pool_of(it) != CONTROL_PLANE || nodes::template_of(it) == self.template(CONTROL_PLANE));
+            .all(|it| pool_of(it) != CONTROL_PLANE || marks::template_of(it) == self.template(CONTROL_PLANE));
         let wanted =
             Some(digest(&json!([manifests, default_class, is_upgraded.then(|| self.kubeadm.version.to_string())])));
         if status.applied != wanted {

@@ -1,175 +1,24 @@
-//! Adds and removes a cluster's nodes. What a node is for, and that it is leaving, is stored on its Machine.
+//! Adds and removes a cluster's nodes.
 
 use drover_api::machines::machine::{Disk, Interface, Network, Os, SecretKey};
-use drover_api::machines::{Machine, MachineSpec, READY, Reference};
+use drover_api::machines::{Machine, MachineSpec, Reference};
 use drover_runtime::Problem;
-use futures::future::join_all;
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::access::{etcd_url, keep_secret};
+use super::access::keep_secret;
 use super::kubeadm::Role;
+use super::marks::{
+    CLUSTER_LABEL, CONTROL_PLANE, FIRST_ANNOTATION, JOINED_ANNOTATION, LEAVING_ANNOTATION, POOL_LABEL,
+    TEMPLATE_ANNOTATION, awaited, has_joined, is_leaving, pool_of,
+};
 use super::plan::{self, Member, Pool, Step};
-use super::workload::{OURS_LABEL, Workload};
-use super::{Pass, digest, pki, usage};
+use super::sight::{Sight, is_at};
+use super::workload::OURS_LABEL;
+use super::{Pass, digest, pki};
 use crate::context::{Result, Values, invalid};
-use crate::etcd::{self, Etcd};
-
-/// The control plane's pool. No other can have this name.
-pub const CONTROL_PLANE: &str = "";
-const CLUSTER_LABEL: &str = "vitistack.io/cluster";
-const POOL_LABEL: &str = "vitistack.io/pool";
-const TEMPLATE_ANNOTATION: &str = "vitistack.io/template";
-const FIRST_ANNOTATION: &str = "vitistack.io/first";
-const JOINED_ANNOTATION: &str = "vitistack.io/joined";
-const LEAVING_ANNOTATION: &str = "vitistack.io/leaving";
-/// A person's request for a new node in its place.
-const REPLACE_ANNOTATION: &str = "vitistack.io/replace";
-/// kubeadm's certificates last for a year.
-const MASTER_LIFETIME: SignedDuration = SignedDuration::from_hours(270 * 24);
-/// `kubeadm join` is tried once, and has given up long before.
-const JOIN_TIMEOUT: SignedDuration = SignedDuration::from_mins(30);
-
-pub fn pool_of(machine: &Machine) -> &str {
-    machine.labels().get(POOL_LABEL).map_or(CONTROL_PLANE, String::as_str)
-}
-
-pub fn template_of(machine: &Machine) -> &str {
-    machine.annotations().get(TEMPLATE_ANNOTATION).map_or("", String::as_str)
-}
-
-pub fn is_leaving(machine: &Machine) -> bool {
-    machine.metadata.deletion_timestamp.is_some() || machine.annotations().contains_key(LEAVING_ANNOTATION)
-}
-
-pub fn has_joined(machine: &Machine) -> bool {
-    machine.annotations().contains_key(JOINED_ANNOTATION)
-}
-
-/// Whether it is to be replaced although its template is the current one.
-fn is_worn_out(machine: &Machine, is_ready: bool, now: Timestamp) -> bool {
-    let running = machine.status.as_ref().and_then(|it| it.conditions.get(READY)).filter(|it| it.status == "True");
-    let is_late = running.is_some_and(|it| now.duration_since(it.last_transition_time.0) > JOIN_TIMEOUT);
-    let is_old = machine.creation_timestamp().is_some_and(|made| now.duration_since(made.0) > MASTER_LIFETIME);
-    machine.annotations().contains_key(REPLACE_ANNOTATION)
-        || (is_late && !is_ready && !has_joined(machine))
-        || (is_old && pool_of(machine) == CONTROL_PLANE)
-}
-
-pub fn address_of(machine: &Machine) -> Option<&String> {
-    machine.status.as_ref()?.ip_addresses.first()
-}
-
-pub fn awaited(machine: &Machine) -> String {
-    match machine.readiness().filter(|ready| ready.holds != Some(true)) {
-        Some(trouble) => format!("The Machine {}: {}", machine.name_any(), trouble.message),
-        None => format!(
-            "Waiting for {} to be a ready node; kubeadm logs to its /var/log/cloud-init-output.log",
-            machine.name_any()
-        ),
-    }
-}
-
-/// The cluster as its own API and its etcd describe it.
-pub struct Sight {
-    workload: Workload,
-    nodes: Vec<Node>,
-    pub pods: Vec<Pod>,
-    pub members: Vec<Member>,
-    pub newest_node: Timestamp,
-    /// A connection to each etcd member that has a leader, by its Machine's name.
-    etcds: Vec<(String, Etcd)>,
-    etcd_members: Vec<etcd::Member>,
-}
-
-fn is_at(member: &etcd::Member, machine: &Machine) -> bool {
-    member.name == machine.name_any()
-        || address_of(machine).is_some_and(|address| member.peer_urls.contains(&format!("https://{address}:2380")))
-}
-
-impl Sight {
-    pub(super) async fn take(
-        pass: &Pass<'_>,
-        workload: Workload,
-        login: &Values,
-        nodes: Vec<Node>,
-        pods: Vec<Pod>,
-    ) -> Result<Self> {
-        let masters = pass
-            .machines
-            .iter()
-            .filter(|it| pool_of(it) == CONTROL_PLANE)
-            .filter_map(|it| Some((it.name_any(), etcd_url(address_of(it)?))));
-        let connect = async |(name, url): (String, String)| {
-            (name, Etcd::connect_to(&url, login, pass.context.limits.egress).await)
-        };
-        let (mut etcds, mut etcd_members, mut failure) =
-            (Vec::new(), None, etcd::unavailable("no member has an address"));
-        for (name, connected) in join_all(masters.collect::<Vec<_>>().into_iter().map(connect)).await {
-            match connected {
-                // A learner has a leader, but lists nothing.
-                Ok(mut etcd) => {
-                    if let Ok(members) = etcd.members().await {
-                        etcd_members = Some(members);
-                        etcds.push((name, etcd));
-                    }
-                }
-                Err(problem) => failure = problem,
-            }
-        }
-        let (etcd_members, loads) = (etcd_members.ok_or(failure)?, usage::loads(&nodes, &pods));
-        let member = |machine: &std::sync::Arc<Machine>| {
-            let (name, pool) = (machine.name_any(), pool_of(machine));
-            let votes =
-                etcds.iter().any(|it| it.0 == name) && etcd_members.iter().any(|it| it.name == name && !it.is_learner);
-            let is_ready = nodes.iter().any(|node| node.name_any() == name && usage::is_ready(node))
-                && (pool != CONTROL_PLANE || (votes && serves(&pods, &name)));
-            let load = loads.get(&name).copied().unwrap_or(0);
-            Member {
-                name,
-                pool: pool.into(),
-                template: if is_worn_out(machine, is_ready, Timestamp::now()) { "" } else { template_of(machine) }
-                    .into(),
-                is_ready,
-                is_leaving: is_leaving(machine),
-                load,
-            }
-        };
-        let members = pass.machines.iter().map(member).collect();
-        let changes = nodes.iter().flat_map(|node| &node.status).flat_map(|status| status.conditions.iter().flatten());
-        let newest_node = changes
-            .filter(|it| it.type_ == "Ready")
-            .filter_map(|it| Some(it.last_transition_time.as_ref()?.0))
-            .max()
-            .unwrap_or_default();
-        Ok(Self { workload, nodes, pods, members, newest_node, etcds, etcd_members })
-    }
-
-    /// Through a member that stays. It refuses unless those are a majority of what is left.
-    async fn dismiss(&mut self, member: &etcd::Member) -> Result<()> {
-        self.etcds.retain(|(name, _)| *name != member.name);
-        let voters = self.etcd_members.iter().filter(|it| it.id != member.id && !it.is_learner).count();
-        let is_safe = self.etcds.len() > voters / 2;
-        let (_, etcd) =
-            self.etcds.first_mut().filter(|_| is_safe).ok_or_else(|| {
-                etcd::unavailable(format!("too few members are healthy for {} to leave", member.name))
-            })?;
-        etcd.remove(member).await
-    }
-}
-
-/// Whether the node's API server is ready.
-fn serves(pods: &[Pod], node: &str) -> bool {
-    let server = pods.iter().filter(|pod| {
-        pod.namespace().as_deref() == Some("kube-system") && pod.name_any() == format!("kube-apiserver-{node}")
-    });
-    server
-        .flat_map(|pod| &pod.status)
-        .flat_map(|status| status.conditions.iter().flatten())
-        .any(|it| it.type_ == "Ready" && it.status == "True")
-}
+use crate::etcd;
 
 impl Pass<'_> {
     fn network(&self) -> Result<Reference> {
@@ -337,27 +186,5 @@ impl Pass<'_> {
             self.context.machines.delete(machine).await?;
         }
         Ok(Some(format!("Deleting {name}")))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_node_is_worn_out_by_age_by_failing_to_join_or_on_request() {
-        let made: Timestamp = "2027-01-01T00:00:00Z".parse().unwrap();
-        let after = |hours, pool: &str, annotation: &str| {
-            let ready =
-                json!({"type": READY, "status": "True", "reason": "", "message": "", "lastTransitionTime": made});
-            let metadata =
-                json!({"creationTimestamp": made, "labels": {POOL_LABEL: pool}, "annotations": {annotation: ""}});
-            let machine =
-                serde_json::from_value(json!({"metadata": metadata, "spec": {}, "status": {"conditions": [ready]}}));
-            is_worn_out(&machine.unwrap(), false, made + SignedDuration::from_hours(hours))
-        };
-        assert_eq!([6000, 7000].map(|hours| after(hours, CONTROL_PLANE, JOINED_ANNOTATION)), [false, true]);
-        assert_eq!([0, 1].map(|hours| after(hours, "a", "other")), [false, true]);
-        assert!(after(0, "a", REPLACE_ANNOTATION) && !after(7000, "a", JOINED_ANNOTATION));
     }
 }

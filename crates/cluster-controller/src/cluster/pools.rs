@@ -11,8 +11,9 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::autoscale::{self, Pressure};
-use super::nodes::{CONTROL_PLANE, Sight, has_joined, is_leaving, pool_of};
+use super::marks::{CONTROL_PLANE, has_joined, is_leaving, pool_of};
 use super::plan::Pool;
+use super::sight::Sight;
 use super::{Pass, digest, usage};
 use crate::context::Result;
 

@@ -1,5 +1,6 @@
 //! Machines as KubeVirt's VirtualMachines, in this cluster or another.
 
+mod found;
 mod manifests;
 mod site;
 
@@ -12,32 +13,26 @@ use drover_api::machines::defaults::KubevirtConfig;
 use drover_api::machines::machine::Blueprint;
 use drover_api::machines::provider::{MachineProviderSpec, StorageClass};
 use drover_api::machines::{Machine, MachineProvider, MachineStatus};
-use drover_api::naming::MANAGED_BY;
-use drover_api::units;
 use drover_runtime::{Cache, Egress, Problem, key, key_in, secret_value};
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::stream::{self, BoxStream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
-use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams, Preconditions};
-use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use self::found::Found;
 use self::manifests::{ID_LABEL, POD_NETWORK, SET_ASIDE_LABEL};
-use self::site::{Site, VM, Version, call, machine_of};
+use self::site::{INSTANCE, Site, VM, Version, call, machine_of};
 use super::defaults::{config_of, with_storage};
-use super::{Backend, Deleted, Job, Power, Sighting, State, digest};
+use super::{Backend, Deleted, Job, Sighting, digest};
 use crate::blueprint::invalid;
 use crate::context::{Context, Result};
 
-const INSTANCE: &str = "VirtualMachineInstance";
 /// On a VM that is set aside: the size of each disk.
 const DISKS_ANNOTATION: &str = "vitistack.io/disks";
-/// What CDI adds to a claim for a filesystem's own needs, by default.
-const OVERHEAD_PERCENT: u64 = 6;
 /// A digest of all that was last written for a VM.
 const APPLIED_ANNOTATION: &str = "vitistack.io/applied";
 
@@ -48,14 +43,6 @@ pub struct KubeVirt<'a> {
     /// By the provider's key.
     sites: Mutex<HashMap<String, Arc<Site>>>,
     news: (UnboundedSender<String>, Mutex<Option<UnboundedReceiver<String>>>),
-}
-
-/// A Machine's VM, where it is or would be.
-struct Found {
-    site: Arc<Site>,
-    namespace: String,
-    name: String,
-    vm: Option<DynamicObject>,
 }
 
 impl<'a> KubeVirt<'a> {
@@ -109,84 +96,6 @@ impl<'a> KubeVirt<'a> {
 
 fn is_ours(job: &Job, vm: &DynamicObject) -> bool {
     vm.labels().get(ID_LABEL).is_some_and(|id| id == job.id)
-}
-
-impl Found {
-    /// What goes with the VM, and is deleted with it.
-    async fn furnish(&self, job: &Job<'_>, vm: &DynamicObject) -> Result<()> {
-        let (client, params) = (&self.site.client, PatchParams::apply(MANAGED_BY).force());
-        let owner = json!({"apiVersion": "kubevirt.io/v1", "kind": VM, "name": self.name, "uid": vm.uid()});
-        let metadata = |name: &str| json!({"name": name, "ownerReferences": [owner]});
-        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(&self.name), "spec": manifests::network_policy(job)});
-        call(Api::<NetworkPolicy>::namespaced(client.clone(), &self.namespace).patch(
-            &self.name,
-            &params,
-            &Patch::Apply(policy),
-        ))
-        .await?;
-        for (name, data) in job.seed.map(|seed| manifests::secrets(job, &self.name, seed)).into_iter().flatten() {
-            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata(&name), "stringData": data});
-            call(Api::<Secret>::namespaced(client.clone(), &self.namespace).patch(
-                &name,
-                &params,
-                &Patch::Apply(secret),
-            ))
-            .await?;
-        }
-        Ok(())
-    }
-
-    /// A DataVolume's size counts only when it is made.
-    async fn grow(&self, job: &Job<'_>, status: &mut MachineStatus) -> Result<()> {
-        let claims = Api::<PersistentVolumeClaim>::namespaced(self.site.client.clone(), &self.namespace);
-        for disk in job
-            .blueprint
-            .disks
-            .iter()
-            .filter(|disk| status.disk_bytes.get(&disk.name).is_some_and(|size| *size < disk.bytes))
-        {
-            let name = manifests::claim(&self.name, disk);
-            let now = json!(call(claims.get(&name)).await?.spec);
-            let bytes = disk.bytes + if now["volumeMode"] == "Block" { 0 } else { disk.bytes / 100 * OVERHEAD_PERCENT };
-            if now["resources"]["requests"]["storage"].as_str().and_then(units::bytes) < Some(bytes) {
-                let patch = Patch::Merge(json!({"spec": {"resources": {"requests": {"storage": bytes.to_string()}}}}));
-                call(claims.patch(&name, &PatchParams::default(), &patch)).await?;
-            }
-        }
-        status.disk_bytes = job.blueprint.disks.iter().map(|disk| (disk.name.clone(), disk.bytes)).collect();
-        Ok(())
-    }
-
-    async fn sight(&self, job: &Job<'_>, vm: &Value, status: &mut MachineStatus) -> Result<Sighting> {
-        let conditions = || vm["conditions"].as_array().into_iter().flatten();
-        let needs_restart = conditions().any(|it| it["type"] == "RestartRequired" && it["status"] == "True");
-        let has_failed = |it: &&Value| {
-            (it["type"] == "Failure" && it["status"] == "True")
-                || (it["type"] == "Synchronized" && it["status"] == "False")
-        };
-        if let Some(failure) = conditions().find(has_failed).and_then(|it| it["message"].as_str()) {
-            return Ok(Sighting::Waiting("ProviderRefused", format!("KubeVirt says: {failure}")));
-        }
-        let state = match vm["printableStatus"].as_str().unwrap_or("Provisioning") {
-            "Running" | "Migrating" | "Stopping" => State::Running,
-            "Paused" => State::Paused,
-            "Stopped" => State::Stopped,
-            "WaitingForVolumeBinding" if job.power != Power::On => State::Stopped,
-            word @ ("Provisioning" | "Starting" | "WaitingForVolumeBinding") => {
-                return Ok(Sighting::Waiting("Starting", format!("KubeVirt says {word}")));
-            }
-            word => {
-                let detail = conditions().filter(|it| it["status"] == "False").find_map(|it| it["message"].as_str());
-                return Ok(Sighting::Waiting(
-                    "CannotStart",
-                    format!("KubeVirt says {word}. {}", detail.unwrap_or_default()),
-                ));
-            }
-        };
-        let instance = self.site.get(INSTANCE, &self.namespace, &self.name).await?;
-        status.host = instance.and_then(|it| it.data["status"]["nodeName"].as_str().map(str::to_owned));
-        Ok(Sighting::Present { state, needs_restart })
-    }
 }
 
 #[async_trait]

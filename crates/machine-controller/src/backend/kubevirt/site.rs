@@ -23,6 +23,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than a watch waits before it tries again.
 const FAILURE_KEPT: Duration = Duration::from_mins(1);
 pub const VM: &str = "VirtualMachine";
+pub const INSTANCE: &str = "VirtualMachineInstance";
 
 /// What a site is made from.
 #[derive(PartialEq)]
