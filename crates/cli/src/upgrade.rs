@@ -68,11 +68,11 @@ impl UpgradeFlags {
 }
 
 pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> anyhow::Result<bool> {
-    let hosts = cluster.select(&flags.hosts, flags.selector.as_deref()).await?;
+    let mut hosts = cluster.select(&flags.hosts, flags.selector.as_deref()).await?;
     ensure!(!hosts.is_empty(), "no Hypervisor matches");
     let is_text = format == Format::Text;
+    let has_it = |host: &Hypervisor| running(host).is_some_and(|version| flags.to.as_ref() == Some(version));
     if flags.dry_run || (is_text && (flags.reboot || (flags.to.is_some() && !flags.no_reboot))) {
-        let has_it = |host: &Hypervisor| running(host).is_some_and(|version| flags.to.as_ref() == Some(version));
         let due: Vec<_> = hosts.iter().filter(|host| !has_it(host)).cloned().collect();
         let (drained, abrupt): (Vec<_>, Vec<_>) = due.into_iter().partition(|host| host.spec.evacuate_on_reboot);
         let is_clear = plan::check(cluster, &drained, format).await?;
@@ -90,7 +90,10 @@ pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> 
         Some(spec) => cluster.edit(&host.name_any(), &spec).await,
         None => Ok(host),
     };
-    let edited = stream::iter(hosts).map(edit).buffer_unordered(EDITS_AT_ONCE);
+    // The roll begins with the first edit, so that one goes to the host whose turn it should be.
+    hosts.sort_by(|a, b| (has_it(a), a.place_in_a_roll()).cmp(&(has_it(b), b.place_in_a_roll())));
+    let others = hosts.split_off(1);
+    let edited = stream::iter(hosts).then(&edit).chain(stream::iter(others).map(&edit).buffer_unordered(EDITS_AT_ONCE));
     let mut hosts: BTreeMap<_, _> = edited.map_ok(|host| (host.name_any(), host)).try_collect().await?;
     if !flags.no_wait {
         follow(cluster, &mut hosts, is_text).await?;

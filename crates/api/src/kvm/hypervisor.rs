@@ -203,6 +203,15 @@ impl Hypervisor {
             || self.spec.reboot_request.as_ref().is_some_and(|request| !request.is_empty() && Some(request) != made)
     }
 
+    pub fn is_drained(&self) -> bool {
+        self.condition(READY).is_some_and(|ready| ready.reason == "Evicted")
+    }
+
+    /// The emptiest goes first, so that the others' guests have an updated host to move to.
+    pub fn place_in_a_roll(&self) -> impl Ord + use<'_> {
+        (!self.is_drained(), self.status.as_ref().map(|status| status.num_instances), &self.metadata.name)
+    }
+
     /// What Nova calls the host, if it knows it.
     pub fn nova_host(&self) -> Option<&str> {
         self.status.as_ref()?.service_host.as_deref()

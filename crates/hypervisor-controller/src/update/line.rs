@@ -22,14 +22,18 @@ pub struct Line {
     pub out: Vec<String>,
 }
 
-fn is_drained(hypervisor: &Hypervisor) -> bool {
-    hypervisor.condition(READY).is_some_and(|ready| ready.reason == "Evicted")
+/// Also if its status does not say so yet, so that the order does not depend on which host is looked at first.
+fn is_in_line(host: &Hypervisor) -> bool {
+    match host.update_step() {
+        None | Some(step::COMPLETED | step::INSTALLED | step::PAUSED) => {
+            host.awaits_reboot() && !host.spec.update_paused
+        }
+        Some(step) => step::IN_LINE.contains(&step),
+    }
 }
 
-/// The emptiest goes first, so that the others' guests have an updated host to move to.
 pub fn head(hosts: &[Arc<Hypervisor>]) -> Option<&Arc<Hypervisor>> {
-    let in_line = hosts.iter().filter(|it| it.update_step().is_some_and(|it| step::IN_LINE.contains(&it)));
-    in_line.min_by_key(|it| (!is_drained(it), it.status.as_ref().map(|status| status.num_instances), &it.metadata.name))
+    hosts.iter().filter(|it| is_in_line(it)).min_by_key(|it| it.place_in_a_roll())
 }
 
 impl Line {
@@ -54,7 +58,7 @@ impl Line {
             is_next: head(all).is_some_and(|head| head.metadata.name == host.metadata.name),
             failed: others(&|it| it.update_step() == Some(step::FAILED)).into_iter().next(),
             busy: if_spent(others(&|it| it.update_step().is_some_and(|it| step::UNDER_WAY.contains(&it)))),
-            out: if is_drained(host) { Vec::new() } else { if_spent(others(&is_out)) },
+            out: if host.is_drained() { Vec::new() } else { if_spent(others(&is_out)) },
         }
     }
 }

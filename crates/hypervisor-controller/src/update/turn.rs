@@ -352,6 +352,8 @@ mod tests {
             for index in order.into_iter().chain(0..300).map(|index| index % kinds.len()) {
                 pass(&mut all, index, &mut views[index], kinds[index], &settings);
                 prop_assert!(count(&all, &[step::DRAINING, step::REBOOTING, step::FAILED]) <= budget);
+                let first_has_begun = all[0].update_step().is_some_and(|it| !step::IN_LINE.contains(&it));
+                prop_assert!(first_has_begun || count(&all, &step::UNDER_WAY) == 0);
             }
             for ((host, view), kind) in all.iter().zip(&views).zip(&kinds) {
                 prop_assert!(view.system.boot_id.len() <= usize::from(*kind != Kind::Stuck));
