@@ -23,26 +23,41 @@ install_clusters() {
     spawn hub kube-proxy kube-proxy --kubeconfig "$lab/kubeconfig" --conntrack-max-per-core 0 --iptables-min-sync-period 0
 }
 
-# Every image is this one. It is empty, and its containers are given the machine's /usr and the lab's programs.
-build_node_image() {
-    local container root
-    mkdir -p "$lab"/{images,node-bin}
-    ln -s "$tools"/conda/bin/kube-{apiserver,controller-manager,scheduler,proxy} "$lab/node-bin"
-    ln -s "$tools/etcd-3.6" "$lab/node-bin/etcd"
-    container=$(build from scratch)
-    root=$(build mount "$container")
-    cp -P /{bin,sbin,lib,lib64} "$root"
-    cp /bin/busybox "$root/sleep"
-    build config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin --entrypoint '["/sleep", "2147483647"]' "$container"
-    build commit --quiet --rm "$container" "docker-archive:$lab/images/node.tar:localhost/pause:lab" >/dev/null
+# empty_image OUT: every image that kubeadm wants is this one. Its containers are given their node's /usr.
+empty_image() (
+    cd "$(mktemp -d)" || exit
+    mkdir root
+    cp -P /{bin,sbin,lib,lib64} root
+    cp /bin/busybox root/sleep
+    tar --create --directory root --file layer.tar .
+    jq -n --arg layer "sha256:$(sha256sum layer.tar | cut -c -64)" '{os: "linux", architecture: "amd64", rootfs: {type: "layers", diff_ids: [$layer]},
+        config: {Env: ["PATH=/usr/local/bin:/usr/sbin:/usr/bin"], Entrypoint: ["/sleep", "2147483647"]}}' >config.json
+    for version in 2 3; do kubeadm config images list --image-repository localhost/k8s --kubernetes-version "1.34.$version"; done |
+        jq -Rn '[{Config: "config.json", Layers: ["layer.tar"], RepoTags: ([inputs, "localhost/pause:lab"] | unique)}]' >manifest.json
+    tar --create --file "$1" {config,manifest}.json layer.tar
+    rm -r "$PWD"
+)
+
+# lend_folders NODE FROM:TO...: mounts each in all of the node's containers.
+lend_folders() {
+    ctr oci spec | jq 'del(.process.rlimits) | .mounts += ($ARGS.positional | map(split(":") |
+        {source: first, destination: last, type: "bind", options: ["rbind", "ro"]}))' --args "${@:2}" >"$lab/$1/etc/containerd/base.json"
+    echo 'containerd.runtimes.runc = {runtime_type = "io.containerd.runc.v2", base_runtime_spec = "/etc/containerd/base.json"}' \
+        >>"$lab/$1/etc/containerd/config.toml"
+}
+
+# node_programs FOLDER
+node_programs() {
+    install -Dt "$1" "$tools"/conda/bin/kube{adm,let,-apiserver,-controller-manager,-scheduler}
+    install "$tools/etcd-3.6" "$1/etcd"
 }
 
 # node NAME N: a set of namespaces at 10.77.0.N that does what the user data on standard input says, as cloud-init would.
 node() {
-    local name=$1 data path image words
+    local name=$1 data path words
     data=$(tail -n +2)
     [[ -e $tools/etcd-3.6 ]] || die "nodes need hack/setup nodes"
-    [[ -e $lab/images/node.tar ]] || build_node_image
+    [[ -e $lab/node.tar ]] || { empty_image "$lab/node.tar" && node_programs "$lab/node-bin"; }
     prepare_node "$name"
     echo "$name" >>"$lab/nodes"
     echo "10.77.0.$2 $name" >>"$lab/$name/etc/hosts"
@@ -56,24 +71,10 @@ node() {
     done
 
     configure_kubelet "$name" "$2"
-    ctr oci spec | jq --arg tools "$tools" --arg bin "$lab/node-bin" 'del(.process.rlimits) | .mounts += (
-        [["/usr"], [$tools], ["/etc/alternatives"], [$bin, "/usr/local/bin"]] |
-        map({source: first, destination: last, type: "bind", options: ["rbind", "ro"]}))' >"$lab/$name/etc/containerd/base.json"
-    echo 'containerd.runtimes.runc = {runtime_type = "io.containerd.runc.v2", base_runtime_spec = "/etc/containerd/base.json"}' \
-        >>"$lab/$name/etc/containerd/config.toml"
+    lend_folders "$name" /usr "$lab/node-bin:/usr/local/bin"
     start_containerd "$name"
-    on "$name" ctr --namespace k8s.io images import "$lab/images/node.tar" >/dev/null
-    for image in $(for version in 2 3; do kubeadm config images list --image-repository localhost/k8s --kubernetes-version "1.34.$version"; done); do
-        on "$name" ctr --namespace k8s.io images tag --force localhost/pause:lab "$image" >/dev/null
-    done
-    # What kubeadm's unit for the kubelet does.
-    # shellcheck disable=SC2016
-    spawn_in_cgroup "$name" kubelet bash -c 'while sleep 1; do
-        source /var/lib/kubelet/kubeadm-flags.env && kubelet $KUBELET_KUBEADM_ARGS --config /var/lib/kubelet/config.yaml \
-            --kubeconfig /etc/kubernetes/kubelet.conf --bootstrap-kubeconfig /etc/kubernetes/bootstrap-kubelet.conf \
-            --cgroup-driver cgroupfs --fail-swap-on=false --fail-cgroupv1=false --eviction-hard "memory.available<0%" \
-            --image-gc-high-threshold 100 --volume-plugin-dir /var/lib/flex --resolv-conf ""
-    done'
+    on "$name" ctr --namespace k8s.io images import "$lab/node.tar" >/dev/null
+    spawn_in_cgroup "$name" kubelet "$repo/hack/lab.d/kubelet-loop"
     mapfile -t words < <(jq -r '.runcmd[0][]' <<<"$data")
     spawn "$name" "$name/kubeadm" "${words[@]}" --ignore-preflight-errors all
 }

@@ -3,6 +3,7 @@
 
 mod ceph;
 mod clusters;
+mod guest_cluster;
 mod hypervisors;
 mod keystone;
 mod kubeadm;
