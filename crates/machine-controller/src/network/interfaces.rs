@@ -111,7 +111,10 @@ impl Wiring<'_> {
             None => {}
         }
         if !bridge.allows(resolved.vlan) {
-            return Err(not_allowed(format!("The provider does not allow VLAN {} on {}", resolved.vlan, bridge.name)));
+            return Err(not_allowed(format!(
+                "The provider does not allow VLAN {} on the bridge {}",
+                resolved.vlan, bridge.name
+            )));
         }
         if let Some(gateway) = &spec.gateway {
             resolved.gateway = Some(

@@ -68,11 +68,42 @@ fn a_fenced_hosts_shared_machine_runs_elsewhere_and_not_again_at_home() {
 
     sh!("lab kill machine-controller; lab start hv1");
     assert_eq!(m.copies("shared"), ["hv1 shut off".into(), format!("{host} running")]);
-    sh!("lab start machine-controller");
+    // QEMU's lock would keep the old copy from starting with its disk.
+    sh!("virsh -c hv1 detach-disk shared vda --config; virsh -c hv1 start shared; lab start machine-controller");
+    m.await_reason("shared", "Ready", "StaleCopyRunning");
+    sh!("virsh -c hv1 destroy shared");
     becomes(&[format!("{host} running")], || m.copies("shared"));
     assert_eq!((m.await_ready("local"), disk()), ("hv1".into(), original));
     assert!(m.virsh("local", "dominfo", "| grep Autostart").ends_with("disable"));
     sh!("kubectl taint node hv1 node.kubernetes.io/out-of-service-; kubectl drover unfence hv1");
+}
+
+#[test]
+fn a_machine_that_moved_unseen_to_a_host_that_died_is_not_called_lost() {
+    let m = Machines::clean();
+    m.create("web", &json!({}));
+    let other = if m.await_ready("web") == "hv1" { "hv2" } else { "hv1" };
+    sh!("lab kill machine-controller; kubectl drover migrate web --to {other}; lab kill {other}
+         kubectl taint node {other} node.kubernetes.io/out-of-service=:NoExecute; lab start machine-controller");
+    assert!(m.await_reason("web", "Ready", "HostFenced").contains(other));
+    sh!("lab start {other}");
+    assert_eq!((m.await_ready("web"), m.copies("web")), (other.into(), vec![format!("{other} running")]));
+    sh!("kubectl taint node {other} node.kubernetes.io/out-of-service-; kubectl drover unfence {other}");
+}
+
+#[test]
+fn a_machine_that_is_defined_twice_starts_on_neither_host() {
+    let m = Machines::clean();
+    m.create("twin", &json!({"powerState": "Stopped"}));
+    let home = m.await_ready("twin");
+    let other = if home == "hv1" { "hv2" } else { "hv1" };
+    sh!("virsh -c {home} dumpxml twin | virsh -c {other} define /dev/stdin");
+    m.await_reason("twin", "Ready", "DefinedTwice");
+    m.edit("twin", &json!({"powerState": "Running"}));
+    m.await_reason("twin", "Ready", "DefinedTwice");
+    assert!(m.copies("twin").iter().all(|copy| copy.ends_with("shut off")));
+    sh!("virsh -c {other} undefine twin");
+    becomes(&[format!("{home} running")], || m.copies("twin"));
 }
 
 #[test]

@@ -103,10 +103,12 @@ impl<'a> Libvirt<'a> {
     }
 
     pub fn news(&self) -> BoxStream<'_, String> {
-        let hosts = stream::select(
-            self.fleet.changes().map(|change| (change.host, change.is_structural)),
-            self.watches.hypervisors.changes().map(|hypervisor| (hypervisor.name_any(), true)),
-        );
+        let ended = self.watches.migrations.changes().filter(|it| std::future::ready(!it.is_active()));
+        let hosts = stream::select_all([
+            self.fleet.changes().map(|change| (change.host, change.is_structural)).boxed(),
+            self.watches.hypervisors.changes().map(|hypervisor| (hypervisor.name_any(), true)).boxed(),
+            ended.map(|migration| (migration.destination().unwrap_or_default().into(), true)).boxed(),
+        ]);
         let concerned = |changes: Vec<(String, bool)>| {
             let structural: std::collections::HashSet<_> = changes.iter().filter(|it| it.1).map(|it| &it.0).collect();
             let is_concerned = |status: &MachineStatus| match &status.host {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use drover_api::kvm::Hypervisor;
 use drover_api::machines::MachineStatus;
+use drover_api::naming::some_of;
 use drover_fleet::{Contact, HostView};
 use drover_rpc::v1::{
     Blocker, EnsureGuestRequest, EnsureGuestResponse, Guest, Instance, InstanceState, Owner, RemoveGuestRequest,
@@ -153,7 +154,9 @@ impl<'a> Pass<'a> {
         match (self.libvirt.fleet.live_view(&host), self.home()) {
             (Err(_), Some(home)) if home.is_off() => self.restart_elsewhere(&home),
             (Err(error), _) => Err(problem(error)),
-            (Ok(_), _) if self.status.created => self.absent(),
+            (Ok(_), _) if self.status.created => {
+                self.absent().map(|absent| self.behind_a_fence(&host).unwrap_or(absent))
+            }
             (Ok(view), home) => match home.map(|home| self.libvirt.require_open(&home)) {
                 Some(Err(why)) => self.give_up(&view, Blocker::new("Closed", why)).await,
                 _ => self.ensure(&view).await,
@@ -180,6 +183,17 @@ impl<'a> Pass<'a> {
         silent.map_or(Ok(Sighting::Absent), |error| {
             Err(Problem::new("HostUnavailable", format!("The guest is not where it was, and {error}")))
         })
+    }
+
+    /// It may have moved, unseen by us, to a host that has died since.
+    fn behind_a_fence(&self, last_seen: &str) -> Option<Sighting> {
+        let fenced = self.libvirt.reach_of(self.job.provider).into_iter().filter(|host| host.is_off());
+        let fenced: Vec<_> = fenced.map(|host| host.name_any()).collect();
+        let message = format!(
+            "The guest has left {last_seen}, and waits for the fenced {} in case it is there",
+            some_of(&fenced)
+        );
+        (!fenced.is_empty()).then_some(Sighting::Waiting("HostFenced", message))
     }
 
     fn has_data(&self) -> bool {
