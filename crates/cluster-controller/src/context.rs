@@ -118,8 +118,3 @@ impl Values {
 pub fn invalid(message: impl Into<String>) -> Problem {
     Problem::new("Invalid", message)
 }
-
-/// An error's innermost cause. The layers above it say only that a request failed.
-pub fn cause(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), cause)
-}

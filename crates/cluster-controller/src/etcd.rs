@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use drover_runtime::{Egress, Problem};
+use drover_runtime::{Egress, Problem, innermost};
 use prost::Message;
 use prost::bytes::Bytes;
 use reqwest::Url;
@@ -12,7 +12,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::context::{Result, Values, cause, invalid};
+use crate::context::{Result, Values, invalid};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ENDPOINTS: usize = 16;
@@ -77,7 +77,7 @@ pub fn unavailable(message: impl std::fmt::Display) -> Problem {
 }
 
 pub fn failed(status: &Status) -> Problem {
-    unavailable(std::error::Error::source(status).map_or_else(|| status.message().into(), cause))
+    unavailable(std::error::Error::source(status).map_or_else(|| status.message().into(), innermost))
 }
 
 impl Etcd {
@@ -117,11 +117,11 @@ impl Etcd {
                 if let Some(certificate) = secret.optional("tls.crt") {
                     tls = tls.identity(Identity::from_pem(certificate, secret.get("tls.key")?));
                 }
-                endpoint = endpoint.tls_config(tls).map_err(|error| invalid(cause(&error)))?;
+                endpoint = endpoint.tls_config(tls).map_err(|error| invalid(innermost(&error)))?;
             }
             let endpoint =
                 endpoint.initial_stream_window_size(WINDOW_BYTES).initial_connection_window_size(WINDOW_BYTES);
-            let channel = endpoint.connect().await.map_err(|error| unavailable(cause(&error)))?;
+            let channel = endpoint.connect().await.map_err(|error| unavailable(innermost(&error)))?;
             Ok::<_, Problem>(Self { grpc: Grpc::new(channel), cluster_id: 0 })
         };
         let mut etcd =

@@ -41,11 +41,11 @@ struct SharedIps<'a> {
     holders: Mutex<HashMap<Ipv4Addr, String>>,
 }
 
-fn within(ranges: &[Ipv4Net], text: &str, flag: &str) -> Result<Ipv4Addr> {
+fn within(ranges: &[Ipv4Net], text: &str, setting: &str) -> Result<Ipv4Addr> {
     let address = text.parse().map_err(|_| invalid(format!("{text} is not an address")))?;
     let allowed = ranges.iter().any(|range| range.contains(&address)).then_some(address);
     allowed.ok_or_else(|| {
-        Problem::new("NotAllowed", format!("{text} is outside the ranges that the operator allows ({flag})"))
+        Problem::new("NotAllowed", format!("{text} is outside the operator's {setting}, which are {ranges:?}"))
     })
 }
 
@@ -69,7 +69,7 @@ impl Reconciler for SharedIps<'_> {
         let foreign = self.foreign_members(shared);
         // A member that is refused must not stop the others from being checked.
         let admit = |text: &String| {
-            let member = within(&limits.member_range, text, "--member-range")?;
+            let member = within(&limits.member_range, text, "memberRanges")?;
             if foreign.contains(text) {
                 return Err(Problem::new(
                     "NotAllowed",
@@ -120,7 +120,7 @@ impl SharedIps<'_> {
         };
         let address =
             match shared.spec.ip_address.as_ref().or(status.ip_address.as_ref()) {
-                Some(text) => Some(within(ranges, text, "--shared-ip-range")?)
+                Some(text) => Some(within(ranges, text, "sharedIPRanges")?)
                     .filter(is_free)
                     .ok_or_else(|| Problem::new("AddressInUse", format!("Another shared IP has {text}"))),
                 None => ranges.iter().flat_map(Ipv4Net::hosts).find(is_free).ok_or_else(|| {

@@ -63,6 +63,11 @@ impl Egress {
     }
 }
 
+/// Why a request failed. The layers above say only that it did, and may show a URL with a secret in it.
+pub fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), innermost)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -125,9 +125,8 @@ fn memo(subject: &Subject) -> Memo {
 async fn look(subject: &Subject<'_>, resolution: &Resolution, findings: &mut Findings) -> Result<Outcome, Stop> {
     let context = subject.context;
     // Before any guard is placed, or it could be lifted again as unused.
-    let dropped =
-        context.graph.link(&Node { kind: subject.shape.kind, key: subject.key.clone() }, &resolution.references);
-    for node in dropped {
+    let node = Node { kind: subject.shape.kind, key: subject.key.clone() };
+    for node in context.graph.link(&node, &resolution.references) {
         upkeep::wake(context, node);
     }
     let progressing = findings.record.conditions.get(PROGRESSING);
@@ -140,11 +139,14 @@ async fn look(subject: &Subject<'_>, resolution: &Resolution, findings: &mut Fin
         let waits = resolution.waits.iter().map(|wait| wait.message.clone());
         return Err(Stop::Invalid(resolution.faults.iter().cloned().chain(waits).collect::<Vec<_>>().join("\n")));
     }
-    let (site, name) = (subject.site().await?, &subject.envelope.cloud_credentials_ref.secret_name);
+    let name = &subject.envelope.cloud_credentials_ref.secret_name;
     // It can no longer be guarded, and what we created could not be deleted without it.
     if subject.finalizers().is_empty() && subject.secret(name).await?.metadata.deletion_timestamp.is_some() {
-        return Err(Wait { message: format!("Waiting for Secret/{name} to be ready"), is_brief: false }.into());
+        upkeep::let_go_of_secrets(context, &node, &resolution.references);
+        let message = format!("Waiting for Secret/{name} to be ready; it is being deleted, so name another");
+        return Err(Wait { message, is_brief: false }.into());
     }
+    let site = subject.site().await?;
     Stop::unless_none(&resolution.waits)?;
     let _slot = site.passes.acquire().await;
     upkeep::place_guards(context, subject.shape.kind, &resolution.references).await?;

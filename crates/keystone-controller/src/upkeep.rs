@@ -83,6 +83,13 @@ async fn lift_guards(context: &Context, key: &str) -> kube::Result<()> {
     Ok(())
 }
 
+/// For an object that has made nothing yet. Otherwise it and a Secret that is being deleted would wait for each other.
+pub fn let_go_of_secrets(context: &Context, node: &Node, references: &[Reference]) {
+    let loosen = |it: &Reference| Reference { to: it.to.clone(), is_guarded: it.is_guarded && it.to.kind != SECRET };
+    context.graph.link(node, &references.iter().map(loosen).collect::<Vec<_>>());
+    references.iter().filter(|it| it.to.kind == SECRET).for_each(|it| wake(context, it.to.clone()));
+}
+
 /// Keeps what an object of `kind` depends on from being deleted before it.
 pub async fn place_guards(context: &Context, kind: &str, references: &[Reference]) -> kube::Result<()> {
     for Reference { to, .. } in references.iter().filter(|reference| reference.is_guarded) {

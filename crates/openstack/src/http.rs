@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use drover_egress::Egress;
+use drover_egress::{Egress, innermost};
 use reqwest::header::HeaderMap;
 use reqwest::{Certificate, Client, Method, Url};
 use serde_json::Value;
@@ -40,10 +40,6 @@ pub(crate) struct Answer {
     pub headers: HeaderMap,
     /// Null unless it is JSON.
     pub body: Value,
-}
-
-fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), innermost)
 }
 
 impl Http {
@@ -88,7 +84,11 @@ impl Http {
         let result = answer.as_ref().map_or_else(|_| "unreachable".into(), |answer| answer.status.to_string());
         (self.policy.observer)(method.as_str(), &result, start.elapsed());
         let origin = url.origin().ascii_serialization();
-        answer.map_err(|error| Error::Unreachable(format!("cannot reach {origin}: {}", innermost(&error))))
+        answer.map_err(|error| {
+            let cause = innermost(&error);
+            let cure = if cause.contains("UnknownIssuer") { "; put its CA under the Secret's key cacert" } else { "" };
+            Error::Unreachable(format!("cannot reach {origin}: {cause}{cure}"))
+        })
     }
 }
 

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
-pub use drover_egress::Egress;
+pub use drover_egress::{Egress, innermost};
 use kube::Client;
 use kube::client::ClientBuilder;
 use tokio::net::TcpListener;

@@ -77,7 +77,7 @@ impl Reconciler for Backups<'_> {
         if let (Some(BackupPhase::Running), Some(began)) = (status.phase, status.last_attempt_time.clone()) {
             let (phase, ready) = match self.take_turn(backup, began, status).await {
                 Ok(ready) => (BackupPhase::Completed, ready),
-                Err(problem) => (BackupPhase::Failed, problem.into()),
+                Err(problem) => (BackupPhase::Failed, storage::locate(problem, &backup.spec.storage_location).into()),
             };
             status.phase = Some(phase);
             status.conditions.set(READY, ready);

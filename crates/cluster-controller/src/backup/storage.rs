@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use drover_api::clusters::EtcdBackup;
-use drover_api::clusters::backup::StorageType;
-use drover_runtime::{Egress, Problem};
+use drover_api::clusters::backup::{StorageLocation, StorageType};
+use drover_runtime::{Egress, Problem, innermost};
 use futures::{StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -20,7 +20,7 @@ use object_store::path::Path;
 use object_store::{ClientOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Certificate;
 
-use crate::context::{Context, Result, Values, cause, invalid};
+use crate::context::{Context, Result, Values, invalid};
 
 const PART_TIMEOUT: Duration = Duration::from_mins(2);
 /// A page of a listing is the longest.
@@ -37,9 +37,19 @@ pub struct Shelf {
 
 #[allow(clippy::needless_pass_by_value, reason = "for map_err")]
 pub fn failed(error: object_store::Error) -> Problem {
-    let mut message = cause(&error);
+    let mut message = innermost(&error);
     message.truncate(message.floor_char_boundary(500));
     Problem::new("StorageFailed", message)
+}
+
+/// Says where to look, which the storage's own words do not.
+pub fn locate(mut problem: Problem, location: &StorageLocation) -> Problem {
+    if let (Some("StorageFailed"), Some(bucket), Some(secret)) =
+        (problem.reason, &location.bucket, &location.secret_ref)
+    {
+        problem.message = format!("The bucket {bucket}, reached as the Secret {secret} says: {}", problem.message);
+    }
+    problem
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +91,7 @@ fn remote(kind: StorageType, bucket: &str, secret: &Values, egress: Egress) -> R
         client = client
             .tls_certs_only(Certificate::from_pem_bundle(pem.as_bytes()).map_err(|_| invalid("ca.crt is not PEM"))?);
     }
-    let http = Guarded(client.build().map_err(|error| invalid(cause(&error)))?, egress);
+    let http = Guarded(client.build().map_err(|error| invalid(innermost(&error)))?, egress);
     let retry = RetryConfig { max_retries: 4, retry_timeout: PART_TIMEOUT, ..RetryConfig::default() };
     // The library panics on what cannot be part of a request.
     let plain = |key: &str| match secret.optional(key) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use drover_api::clusters::KubernetesProvider;
 use drover_api::clusters::provider::Manifest;
-use drover_runtime::{Egress, Problem};
+use drover_runtime::{Egress, Problem, innermost};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
@@ -12,7 +12,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::workload::Workload;
-use crate::context::{Context, Result, cause, invalid};
+use crate::context::{Context, Result, invalid};
 use crate::provider::chosen_manifests;
 
 const MAX_MANIFEST_BYTES: usize = 16 << 20;
@@ -48,7 +48,7 @@ async fn download(manifest: &Manifest, egress: Egress) -> Result<String> {
         }
         Ok(bytes)
     };
-    let bytes = fetch.await.map_err(|error: reqwest::Error| failed(cause(&error.without_url())))?;
+    let bytes = fetch.await.map_err(|error: reqwest::Error| failed(innermost(&error.without_url())))?;
     if !manifest.sha256.as_ref().is_some_and(|wanted| wanted.eq_ignore_ascii_case(&hex::encode(Sha256::digest(&bytes))))
     {
         return Err(failed("it does not have its sha256, or is over 16 MiB".into()));

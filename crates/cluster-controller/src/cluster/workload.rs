@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use drover_api::naming::{MANAGED_BY, some_of};
-use drover_runtime::{Problem, key};
+use drover_runtime::{Problem, innermost, key};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, PodSpec, Secret};
@@ -15,7 +15,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::usage;
-use crate::context::{Result, cause, invalid};
+use crate::context::{Result, invalid};
 use crate::provider::Version;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,7 +38,9 @@ async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(CALL_TIMEOUT, request).await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(kube::Error::Api(status))) => Err(Problem::new("ClusterRefused", status.message)),
-        Ok(Err(error)) => Err(Problem::new("ClusterUnreachable", format!("Cannot reach its API: {}", cause(&error)))),
+        Ok(Err(error)) => {
+            Err(Problem::new("ClusterUnreachable", format!("Cannot reach its API: {}", innermost(&error))))
+        }
         Err(_) => Err(Problem::new("ClusterUnreachable", "Its API does not answer")),
     }
 }

@@ -17,6 +17,18 @@ fn a_create_converges_once_keystone_is_back() {
 }
 
 #[test]
+fn a_login_that_never_worked_can_be_deleted_and_made_again() {
+    let tenant = Tenant::new("retry");
+    tenant.kubectl("patch secret clouds --type json -p '[{\"op\": \"remove\", \"path\": \"/data/cacert\"}]'");
+    tenant.apply(&[managed("Project", "retry", json!({}))]);
+    tenant.await_state("project/retry", "TransientError", "cacert");
+    tenant.kubectl("delete secret clouds --timeout 2m");
+    tenant.add_credentials("clouds");
+    tenant.await_success(&["project/retry"]);
+    tenant.remove();
+}
+
+#[test]
 fn what_was_created_before_a_crash_is_found_again_and_is_still_ours() {
     let (tenant, keystone) = (Tenant::new("amnesia"), Keystone::admin());
     let objects = ["service/amnesia", "endpoint/amnesia", "project/amnesia", "user/amnesia", "roleassignment/amnesia"];
