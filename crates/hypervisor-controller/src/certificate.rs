@@ -111,6 +111,10 @@ impl Certificates<'_> {
             },
         });
         let apply = async {
+            let found = self.api.get_opt(name).await.map_err(|error| error.to_string())?;
+            if found.is_some_and(|found| !is_owned_by(&found, hypervisor)) {
+                return Err(format!("the Certificate {name} is someone else's; delete it, or go on using it"));
+            }
             match self.api.patch(name, &PatchParams::apply(MANAGED_BY), &Patch::Apply(&manifest)).await {
                 Err(kube::Error::Api(status)) if status.code == 404 => Err("cert-manager is not installed".into()),
                 Err(kube::Error::Api(status)) => Err(status.message),

@@ -12,6 +12,7 @@ use super::{Difference, Pass, Result};
 
 /// Nova's filter admits the projects that any of a host's aggregates lists under this key.
 const PROJECTS_KEY: &str = "filter_tenant_id";
+const ZONE_KEY: &str = "availability_zone";
 const MAX_METADATA_BYTES: usize = 255;
 
 /// Keystone writes a UUID without hyphens, and Nova compares the text.
@@ -81,6 +82,14 @@ impl Pass<'_> {
         if !missing.is_empty() {
             let message = format!("Nothing was changed, because Nova has no aggregate {}", missing.join(" or "));
             return Ok(Finding::no("AggregateMissing", message));
+        }
+        let is_kept = |it: &&Aggregate| add.contains(&it.name) || (has(it, host) && !remove.contains(&it.name));
+        let zones: BTreeSet<_> =
+            all.iter().filter(is_kept).filter_map(|it| it.metadata.get(ZONE_KEY)).cloned().collect();
+        if zones.len() > 1 {
+            let zones = Vec::from_iter(zones).join(" and ");
+            let message = format!("Nothing was changed, because a host cannot be in the availability zones {zones}");
+            return Ok(Finding::no("ZoneConflict", message));
         }
         self.status.added_aggregates = ours;
         if !self.stored().is_some_and(|stored| add.iter().all(|name| stored.added_aggregates.contains(name))) {
