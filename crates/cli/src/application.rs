@@ -193,9 +193,9 @@ pub async fn delete(cluster: &Cluster, flags: ChangeFlags, format: Format) -> an
     let is_gone = flags.wait(gone).await?;
     format.print(&json!({"application": name, "deleted": is_gone}), || {
         say(match (existed, is_gone) {
-            (false, _) => format!("There is no Application {name}."),
+            (false, _) => format!("There is no Application {name} in the namespace {}.", api.namespace().unwrap_or_default()),
             (_, true) => format!(
-                "{name} is deleted. Its disks are set aside; `kubectl drover apply --restore` brings them back."
+                "{name} is deleted. Any disks that it had are set aside; `kubectl drover apply --restore` brings them back."
             ),
             _ => format!("{name} is being deleted."),
         });

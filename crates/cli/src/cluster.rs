@@ -137,7 +137,9 @@ pub fn patiently<T: Send + 'static>(
 /// The API server's own words if it refused, and otherwise the causes without their repeats.
 pub fn explain(error: &anyhow::Error) -> String {
     match error.chain().find_map(|cause| cause.downcast_ref()) {
-        Some(kube::Error::Api(status)) if status.code == 404 => {
+        Some(kube::Error::Api(status))
+            if status.code == 404 && status.details.as_ref().is_none_or(|it| it.name.is_empty()) =>
+        {
             format!("{}; is Drover installed in this cluster?", status.message.trim())
         }
         Some(kube::Error::Api(status)) => status.message.clone(),

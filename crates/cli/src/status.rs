@@ -4,6 +4,7 @@ use drover_api::kvm::eviction::EVICTING;
 use drover_api::kvm::hypervisor::READY;
 use drover_api::kvm::migration::SUCCEEDED;
 use drover_api::kvm::recovery::FENCED;
+use drover_api::kvm::update::OPERATING_SYSTEM_UPDATE;
 use drover_api::kvm::{Eviction, Hypervisor, Migration};
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -79,7 +80,11 @@ fn host_row(hypervisor: &Hypervisor) -> [String; 6] {
             .conditions
             .get(FENCED)
             .or(ready.filter(|ready| ready.status != "True"))
-            .map(|ready| ready.message.clone())
+            .or(status.conditions.get(OPERATING_SYSTEM_UPDATE).filter(|update| update.status != "True"))
+            .map(|it| match &*it.type_ {
+                OPERATING_SYSTEM_UPDATE => format!("Update {}: {}", it.reason.to_lowercase(), it.message),
+                _ => it.message.clone(),
+            })
             .unwrap_or_default(),
     ]
 }

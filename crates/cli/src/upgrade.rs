@@ -95,6 +95,9 @@ pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> 
     let others = hosts.split_off(1);
     let edited = stream::iter(hosts).then(&edit).chain(stream::iter(others).map(&edit).buffer_unordered(EDITS_AT_ONCE));
     let mut hosts: BTreeMap<_, _> = edited.map_ok(|host| (host.name_any(), host)).try_collect().await?;
+    if is_text && (flags.pause || flags.cancel) {
+        say(format!("{}. A host that is already rebooting goes on.", if flags.pause { "Paused" } else { "Cancelled" }));
+    }
     if !flags.no_wait {
         follow(cluster, &mut hosts, is_text).await?;
     }

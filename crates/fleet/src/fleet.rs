@@ -115,7 +115,9 @@ impl Fleet {
         let mut delay = FIRST_RETRY;
         loop {
             let Err(error) = self.follow(&host, &address).await;
-            let contact = Contact::Lost(format!("{address}: {}", root_cause(&*error)));
+            // rustls explains a cut connection with a link to its manual.
+            let cause = Some(root_cause(&*error)).filter(|cause| !cause.contains("close_notify"));
+            let contact = Contact::Lost(format!("{address}: {}", cause.as_deref().unwrap_or("the connection was cut")));
             self.update(&host, |member| {
                 delay = if member.agent.take().is_some() { FIRST_RETRY } else { (delay * 2).min(LONGEST_RETRY) };
                 (member.view.contact != contact)
