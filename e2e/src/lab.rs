@@ -112,6 +112,18 @@ impl Lab {
         found.unwrap()
     }
 
+    /// In any log, Event, metric or object of Drover's.
+    #[track_caller]
+    pub fn assert_never_shown(&self, secret: &str) {
+        let shown = sh!(
+            "find {} -maxdepth 2 -name '*-controller.log' -o -name agent.log | xargs cat
+             kubectl get --all-namespaces -o json events,$(kubectl get crds -o name | cut -d/ -f2 | paste -sd,)
+             for port in {{8081..8086}}; do busybox wget -qO- http://127.0.0.1:$port/metrics || true; done",
+            self.folder.display()
+        );
+        assert!(shown.contains("drover_reconcile") && !shown.contains(secret));
+    }
+
     /// Waits until no agent holds anything for a move, and no marker or half-made copy is left.
     pub fn await_settled(&self) {
         let journals = "find $DROVER_LAB/hv?/var/lib/drover/{arrivals,departures} -name '*.json'";

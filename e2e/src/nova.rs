@@ -50,6 +50,7 @@ impl Nova {
                  --from-file $DROVER_LAB/keystone/ca.crt --dry-run=client -o json | kubectl apply -f -");
         for host in HOSTS.map(|host| format!("hv/{host}")) {
             self.lab.patch(&host, &json!({"spec": {"bmc": {"address": "https://10.77.0.62:8443", "secret": "bmc"}}}));
+            self.lab.await_reason(&host, "BmcReachable", "Reachable");
             self.lab.await_reason(&host, "HaEnabled", "Succeeded");
         }
     }

@@ -62,9 +62,11 @@ fn restore(lab: &Lab) {
 
 fn scenario(lab: &Lab) {
     sh!("kubectl create configmap extra --from-literal a=$'apiVersion: v1\\nkind: ConfigMap\\nmetadata: {{name: extra}}\\ndata: {{pods: \"${{POD_CIDR}}\"}}'
+         kubectl create configmap storage --from-literal a='{{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {{name: fast}}, provisioner: none}}'
          kubectl create configmap drover-cluster-config --from-literal default='{{growAfter: 1s, shrinkAfter: 1s, scaleToZero: true}}'");
     let provider = json!({
-        "type": "kubeadm", "version": "1.34.2", "manifests": [{"name": "extra", "always": true, "configMap": "extra"}],
+        "type": "kubeadm", "version": "1.34.2", "addons": {"storage": {"enabled": true, "defaultClass": "fast"}},
+        "manifests": [{"name": "extra", "always": true, "configMap": "extra"}, {"name": "storage", "configMap": "storage"}],
         "cluster": {"imageRepository": "localhost/k8s", "apiServer": {"admissionPlugins": ["NamespaceAutoProvision"]}},
     });
     lab.apply(&object("KubernetesProvider", "kubeadm", &provider));
@@ -83,6 +85,7 @@ fn scenario(lab: &Lab) {
     becomes("control fixed", nodes);
     lab.await_reason("kc/k", "Ready", "ResourceReady");
     assert_eq!(sh!("{INSIDE} get configmap extra -o jsonpath={{.data.pods}}"), "10.244.0.0/16");
+    assert!(sh!("{INSIDE} get storageclasses").contains("fast (default)"));
     sh!("{INSIDE} --namespace provisioned create configmap by-the-plugin");
 
     sh!(

@@ -97,7 +97,7 @@ impl<'a> Xml<'a> {
             } else {
                 format!(
                     "device='disk'><driver type='qcow2' cache='none' discard='unmap'/><serial>{}</serial>",
-                    disk.name
+                    escape(&disk.name)
                 )
             };
             Drive {

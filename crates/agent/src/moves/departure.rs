@@ -11,8 +11,8 @@ use tracing::{info, warn};
 use virt::connect::Connect;
 use virt_sys as sys;
 
-use super::Moves;
 use super::transfer::Transfer;
+use super::{Moves, steering};
 use crate::error::{Error, Result};
 use crate::libvirt::guest::{self, Guest};
 use crate::libvirt::{ffi, job};
@@ -69,34 +69,12 @@ impl Moves {
     }
 
     pub async fn tune(&self, request: TuneMigrationRequest) -> Result<()> {
-        let mut tuning = request.tuning.ok_or_else(|| Error::Invalid("a tuning is required".into()))?;
-        let steer = move |departure: &mut Departure| {
-            let before = departure.tuning.unwrap_or_default();
-            if tuning.post_copy && (departure.abort.is_some() || !departure.options.unwrap_or_default().allow_post_copy)
-            {
-                return Err(Error::Refused("this move may not use post-copy".into()));
-            }
-            if tuning.max_pause_ms != before.max_pause_ms {
-                departure.pause_set_in_iteration = departure.stats.unwrap_or_default().iteration;
-            }
-            tuning.post_copy |= before.post_copy;
-            departure.tuning = Some(tuning);
-            Ok(())
-        };
-        self.record(request.id, steer).await
+        let tuning = request.tuning.ok_or_else(|| Error::Invalid("a tuning is required".into()))?;
+        self.record(request.id, move |departure| steering::tune(departure, tuning)).await
     }
 
     pub async fn abort(&self, request: AbortMigrationRequest) -> Result<()> {
-        let steer = move |departure: &mut Departure| {
-            if departure.tuning.unwrap_or_default().post_copy {
-                return Err(Error::Refused("the move is in post-copy, and aborting it would lose the guest".into()));
-            }
-            if !departure.ended {
-                departure.abort.get_or_insert(request.cause.unwrap_or_default());
-            }
-            Ok(())
-        };
-        self.record(request.id, steer).await
+        self.record(request.id, move |departure| steering::abort(departure, request.cause.unwrap_or_default())).await
     }
 
     /// Changes one of our own departures, in the state and in the journal. Its follower acts on the change.

@@ -4,6 +4,7 @@ mod arrival;
 mod departure;
 mod follow;
 mod foreign;
+mod steering;
 mod transfer;
 
 use std::collections::VecDeque;

@@ -191,6 +191,16 @@ mod tests {
     }
 
     #[test]
+    fn a_guest_on_its_way_in_keeps_a_host_from_being_empty() {
+        let is_unsettled =
+            |view: &HostView| History::new(view, Vec::new(), &[], 3, Timestamp::UNIX_EPOCH).has_unsettled_moves();
+        let mut view = HostView::default();
+        assert!(!is_unsettled(&view));
+        view.reservations.insert("a".into(), drover_rpc::v1::Reservation::default());
+        assert!(is_unsettled(&view));
+    }
+
+    #[test]
     fn an_earlier_drains_failures_do_not_count() {
         assert_eq!(standing(3, "earlier", "Failed", 0), Standing::Ready);
     }

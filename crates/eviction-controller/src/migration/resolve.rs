@@ -110,7 +110,10 @@ fn find(context: &Context, migration: &Migration) -> Result<(Arc<HostView>, Inst
         [(view, guest)] => Ok((context.fleet.live_view(&view.name)?, guest.clone())),
         [] => match views.iter().find_map(|view| view.fault()) {
             Some(fault) => Err(AgentError::Unavailable(format!("no guest {wanted} was found, but {fault}")).into()),
-            None => refuse("GuestNotFound", format!("no guest has the name or UUID {wanted}")),
+            None => refuse(
+                "GuestNotFound",
+                format!("no guest has the name or UUID {wanted}; `kubectl drover status HOST` lists them"),
+            ),
         },
         [(_, first), ..] => {
             let hosts: Vec<_> = found.iter().map(|(view, guest)| format!("{} ({})", view.name, guest.id)).collect();

@@ -17,6 +17,7 @@ fn the_manuals_arbiter_breaks_a_tie_and_stays_while_it_is_needed() {
     sh!("{ROOK} delete secret arbiter-site --ignore-not-found");
     sh!("{} | bash -eo pipefail; {} | kubectl apply -f -", from_manual("sh"), from_manual("yaml"));
     await_joined(&lab, "arbiter", "a b c d ext-a");
+    assert_eq!(lab.condition(&object, "CephClusterConfigured")["status"], "True");
     let address = lab.get(&object)["status"]["address"].as_str().unwrap().to_owned();
     assert!(sh!("ceph mon dump").contains(&format!("v2:{address}/0 mon.ext-a")) && address.starts_with("10.77.0.20:3"));
     let sent = sh!("{SITE} get secrets --selector ceph.c5c3.io/monitor -o 'jsonpath={{..data.keyring}}' | base64 -d");

@@ -58,6 +58,7 @@ fn a_backup_restores_and_outlives_failures_retention_and_its_object() {
             (&json!(2), &json!("Completed"), keys.clone())
         );
         assert!(text(&good["nextBackupTime"]).ends_with("01-01T03:00:00Z") && good["backupSize"].is_string());
+        assert!(text(&good["lastBackupTime"]) >= text(&lab.get(&object)["metadata"]["creationTimestamp"]));
 
         // The storage fails in the middle of the next one.
         let folder = format!("$DROVER_LAB/backups/default/$(dirname {})", text(&names[3]));

@@ -12,7 +12,7 @@ fn a_stack_makes_its_parts_in_order_and_removes_them_in_reverse() {
     lab.apply(&object(
         "KubernetesProvider",
         "kubeadm",
-        &json!({"type": "kubeadm", "version": "1.34.3", "region": "west"}),
+        &json!({"type": "kubeadm", "version": "1.34.3", "region": "west", "machineProviderRef": {"name": "metal"}}),
     ));
     let stack = |config| {
         let cluster = json!({"type": "kubernetes-cluster", "name": "prod", "config": config});
@@ -38,7 +38,10 @@ fn a_stack_makes_its_parts_in_order_and_removes_them_in_reverse() {
     );
 
     let spec = &lab.get(first)["spec"];
-    assert_eq!([&spec["instanceType"], &spec["tags"]["environment"]], ["big", "live"]);
+    assert_eq!(
+        [&spec["instanceType"], &spec["tags"]["environment"], &spec["providerRef"]["name"]],
+        ["big", "live", "metal"]
+    );
     assert!(text(&lab.get("kc/prod")["status"]["state"]["endpoints"][0]["address"]).starts_with("https://10.78.0."));
 
     // New keys would shut out the nodes that it has.

@@ -34,7 +34,10 @@ fn guests_move_before_and_after_a_rotation_and_a_bad_certificate_changes_nothing
     refusal("was not installed by Drover");
     assert_eq!(served(), original);
 
-    lab.patch("hv/hv2", &json!({"spec": {"replaceCertificate": true}}));
+    lab.patch("hv/hv2", &json!({"spec": {"replaceCertificate": true, "installCertificate": false}}));
+    until("the Secret is ignored", || lab.condition("hv/hv2", INSTALLED).is_null());
+    assert_eq!(served(), original);
+    lab.patch("hv/hv2", &json!({"spec": {"installCertificate": true}}));
     becomes(&first, served);
     sh!("kubectl drover migrate web --to hv1; kubectl drover migrate web --to hv2");
     lab.patch("hv/hv2", &json!({"spec": {"replaceCertificate": false}}));
@@ -69,6 +72,16 @@ fn a_certificate_is_requested_for_the_hosts_names_only_while_it_is_wanted() {
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
         },
     }));
+    let metadata = json!({"name": "libvirt-hv1", "namespace": "drover-system"});
+    lab.apply(&json!({"apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": metadata}));
+    let (foreign, request) = (lab.get(certificate), || lab.condition("hv/hv1", "CertificateRequested"));
+    want(true);
+    until("it is refused", || request()["message"].to_string().contains("someone else's"));
+    want(false);
+    until("the request is dropped", || request().is_null());
+    assert_eq!(lab.get(certificate), foreign);
+    sh!("kubectl delete {certificate}");
+
     want(true);
     lab.await_reason("hv/hv1", "CertificateRequested", "Requested");
     let spec = &lab.get(certificate)["spec"];

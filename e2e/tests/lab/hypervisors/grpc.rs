@@ -1,6 +1,8 @@
 //! The agent's API, through grpcurl.
 
+use drover_e2e::guest::assert_unharmed;
 use drover_e2e::{Guest, Lab, attempt, sh};
+use serde_json::{Value, json};
 
 const TO_HV1: &str = "-cacert $DROVER_LAB/pki/ca.crt";
 
@@ -45,4 +47,33 @@ fn a_leader_that_has_been_replaced_is_refused() {
     sh!("kubectl drover migrate web");
     let abort = r#"-d '{"id": "a"}' hv1:16510 drover.v1.AgentService/AbortMigration"#;
     attempt!("{} -H 'drover-term: 1' {abort}", as_holder_of("client")).fails_with("term 1 is over");
+}
+
+#[test]
+fn the_agent_itself_refuses_what_would_lose_a_guest() {
+    let (lab, guests) = (Lab::clean(), [Guest::new("web").sized(32, 1)]);
+    let call = |host: &str, method: &str, request: &Value| {
+        attempt!("{} -d '{request}' {host}:16510 drover.v1.AgentService/{method}", as_holder_of("client"))
+    };
+    guests[0].boot("hv1");
+    let uuid = guests[0].info("UUID");
+    sh!("kubectl drover drain hv3");
+    lab.cap_link("hv1", 8);
+    lab.evict("hv1");
+    lab.await_transfer("hv1");
+    let moves: Value = serde_json::from_str(&call("hv1", "ListMigrations", &json!({})).success()).unwrap();
+    let id = &moves["departures"][0]["id"];
+    call("hv1", "TuneMigration", &json!({"id": id, "tuning": {"postCopy": true}})).fails_with("may not use post-copy");
+    for (host, outcome) in [("hv1", "OUTCOME_MOVED"), ("hv2", "OUTCOME_STAYED")] {
+        call(host, "Settle", &json!({"id": id, "outcome": outcome})).fails_with("contradicts");
+        let boot = &lab.get(&format!("hv/{host}"))["status"]["bootId"];
+        call(host, "Reboot", &json!({"bootId": boot})).fails_with("a guest is active here");
+    }
+    call("hv3", "Reboot", &json!({"bootId": "an earlier one"})).fails_with("the host is in boot");
+    let guest = json!({"id": uuid, "name": "web", "owner": {"namespace": "a", "name": "web"}});
+    call("hv1", "RemoveGuest", &json!({"guest": guest})).fails_with("move");
+    lab.uncap_link("hv1");
+    lab.await_settled();
+    call("hv2", "RemoveGuest", &json!({"guest": guest})).fails_with("is not this Machine's");
+    assert_unharmed(&guests);
 }

@@ -21,6 +21,12 @@ fn the_status_agrees_with_the_host() {
     assert_eq!(status["operatingSystem"]["prettyVersion"], sh!(". /etc/os-release; echo $PRETTY_NAME"));
     assert_eq!([&status["domainCapabilities"]["arch"], &status["capabilities"]["cpuArch"]], ["x86_64"; 2]);
     let offered = &status["domainCapabilities"];
+    let reported = sh!("virsh -c hv1 domcapabilities");
+    assert!(reported.contains(&format!("<domain>{}</domain>", offered["hypervisorType"].as_str().unwrap())));
+    for feature in offered["supportedFeatures"].as_array().unwrap() {
+        assert!(reported.contains(&format!("<{} supported='yes'", feature.as_str().unwrap())), "{feature}");
+    }
+    assert_eq!(status["operatingSystem"]["variantID"], sh!(". /etc/os-release; echo ${{VARIANT_ID:-$ID}}"));
     assert!(offered["supportedCpuModes"].to_string().contains("custom") && offered["supportedDevices"][0].is_string());
 
     sh!("kubectl taint node hv1 repairs=yes:NoSchedule");

@@ -26,7 +26,7 @@ fn within_its_own_caps_it_is_given_up_on_unharmed() {
     attempt!("kubectl drover drain hv1").fails_with("DidNotConverge");
     let attempts: Vec<_> = lab.list("migrations").into_iter().map(|migration| migration["status"].clone()).collect();
     assert!(attempts.len() == 2 && attempts[0]["destination"] != attempts[1]["destination"], "{attempts:#?}");
-    assert!(attempts.iter().all(|status| status["timeThrottled"] == "0s"));
+    assert!(attempts.iter().all(|status| status["timeThrottled"] == "0s" && status["errMsg"].is_string()));
     assert_eq!(guests[0].host(), "hv1");
     assert_unharmed(&guests);
 }

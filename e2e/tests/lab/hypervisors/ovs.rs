@@ -36,6 +36,7 @@ fn ports_and_flows_are_counted_through_a_restart_of_ovsdb() {
         on_hv1("ovs-vsctl get Open_vSwitch . external_ids:system-id | tr -d '\"'")
     );
     assert_eq!(status["dpdkEnabled"], false);
+    assert_eq!(lab.get(NODE)["spec"]["nodeRef"]["name"], "hv1");
 
     on_hv1(
         r#"ovs-vsctl set Open_vSwitch . external_ids:note='"a \"}{\" \\ b"'

@@ -58,6 +58,10 @@ fn local_disks_arrive_whole_and_the_old_ones_are_set_aside() {
         let (host, path) = (guest.host(), format!("'/var/lib/libvirt/images/{name}'"));
         sh!("lab on {host} qemu-img compare -U {path} {images}/.drover/set-aside-*/'{name}'");
     }
+    let copy = lab.list("migrations").into_iter().find(|it| it["status"]["instanceName"] == "running").unwrap();
+    for figure in ["dataTotal", "dataProcessed", "diskTotal", "diskProcessed"] {
+        assert!(copy["status"][figure].as_str().is_some_and(|it| it.ends_with('i')), "{figure} in {copy:#}");
+    }
     let used_mib: u32 = sh!("du -m {} | cut -f1", lab.image(stopped.host(), "cold").display()).parse().unwrap();
     assert!(used_mib < 10, "a sparse disk grew to {used_mib} MiB");
     assert_unharmed(&running);

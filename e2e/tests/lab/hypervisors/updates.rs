@@ -52,6 +52,8 @@ fn a_roll_survives_its_controller_halts_at_a_failure_and_moves_most_guests_once(
     });
     assert_eq!((rebooted, sh!("cat $DROVER_LAB/hv?/var/log/updates | wc -l")), (vec!["hv3"], "3".into()));
     assert_eq!(guests[0].host(), "hv1");
+    lab.await_reason("hv/hv2", "OperatingSystemUpdate", "Halted");
+    assert!(sh!("kubectl drover status hv1").contains("Update failed: Gave up"));
 
     sh!("rm $DROVER_LAB/hv1/var/lib/update-fault; kubectl drover upgrade --pause");
     lab.await_reason("hv/hv2", "OperatingSystemUpdate", "Paused");

@@ -1,8 +1,10 @@
 //! Passwords and application credentials.
 
 use drover_e2e::keystone::{Keystone, Tenant, by_password, log_in, managed, manifest};
-use drover_e2e::{becomes, sh, until};
+use drover_e2e::{Lab, becomes, sh, until};
 use serde_json::{Value, json};
+
+const SECOND: &str = "the-second-password";
 
 fn works(id: &str, secret: &str) -> bool {
     log_in(
@@ -32,15 +34,14 @@ fn only_a_new_password_is_set() {
     until("the edit is seen", || applied() != before);
     sh!("lab kill keystone-controller; lab start keystone-controller");
     tenant.apply(&[managed("User", "pat", json!({"passwordRef": "pat", "description": "edited"}))]);
-    tenant.await_success(&["user/pat"]);
-    assert!(keystone.accepts(&token));
+    tenant.apply(&[managed("User", "sam", json!({"passwordSecretRef": {"name": "pat", "key": "another"}}))]);
+    tenant.await_success(&["user/pat", "user/sam"]);
+    assert!(keystone.accepts(&token) && log_in(&by_password("sam", "key"), &Value::Null).is_some());
 
-    tenant.secret("pat", &json!({"password": "second"}));
-    until("the new password works", || log_in_with("second").is_some());
+    tenant.secret("pat", &json!({"password": SECOND}));
+    until("the new password works", || log_in_with(SECOND).is_some());
     assert!(log_in_with("first").is_none());
-    assert!(
-        !(tenant.get("user/pat").to_string() + &sh!("cat $DROVER_LAB/keystone-controller.log")).contains("second\"")
-    );
+    Lab::running().assert_never_shown(SECOND);
     tenant.remove();
 }
 
@@ -65,11 +66,18 @@ fn a_generated_credential_rotates_with_an_overlap() {
     sh!("lab kill keystone-controller; lab start keystone-controller");
     until("the old one is retired", || !works(&old[0], &old[1]));
     assert_eq!(current(), new);
+    Lab::running().assert_never_shown(&new[1]);
 
     // Nobody knows a secret that was lost, so it is replaced too.
     tenant.kubectl("delete secret out");
     until("another credential", || tenant.id("applicationcredential/robot") != new[0]);
     assert!(works(&current()[0], &current()[1]));
+
+    let last = current();
+    tenant.kubectl(
+        r#"patch applicationcredential robot --type merge -p '{"spec": {"resource": {"rotation": {"period": "5s"}}}}'"#,
+    );
+    until("its period is over", || tenant.id("applicationcredential/robot") != last[0]);
     tenant.delete("applicationcredential/robot");
     assert!(keystone.list(&all).is_empty() && !tenant.kubectl("get secrets -o name").contains("secret/out"));
     tenant.remove();

@@ -30,7 +30,7 @@ fn edits_keep_the_guest_and_its_data() {
     m.await_reason("web", "Synced", "CannotShrink");
 
     m.edit("web", &disks("16Mi", &data));
-    m.edit("web", &json!({"memory": "48Mi", "firmware": "tpm"}));
+    m.edit("web", &json!({"memory": "48Mi", "firmware": "tpm", "cpu": {"sockets": 2}}));
     m.await_reason("web", "RestartRequired", "SpecChanged");
     assert_eq!(identity(), before);
     m.edit("web", &json!({"powerState": "Stopped", "stopTimeout": "3s"}));
@@ -41,6 +41,7 @@ fn edits_keep_the_guest_and_its_data() {
     m.edit("web", &json!({"powerState": "Running"}));
     m.await_ready("web");
     assert!(m.virsh("web", "dominfo", "").contains("49152 KiB") && m.virsh("web", "dumpxml", "").contains("OVMF"));
+    assert!(m.virsh("web", "dumpxml", "").contains("<topology sockets='2'"));
     assert_eq!((&identity()[1], m.lab.condition(&machine("web"), "RestartRequired")), (&before[1], Value::Null));
 
     let host = m.await_ready("web");

@@ -27,7 +27,7 @@ fn a_guest_takes_its_key_and_address_and_keeps_its_connection_through_a_drain() 
     m.apply(
         "NetworkConfiguration",
         "net",
-        &json!({"cidr": "10.4.0.0/16", "vlan": {"id": 130}, "subnets": subnets, "dns": {"servers": ["10.4.1.1"]}}),
+        &json!({"cidr": "10.4.0.0/16", "vlan": {"id": 130}, "subnets": subnets, "dns": {"servers": ["10.4.1.1"], "searchDomains": ["lab.test"]}}),
     );
     // The same range, so that only the VLAN keeps it apart.
     m.apply("NetworkNamespace", "red/walls", &json!({"cidr": "10.4.0.0/16"}));
@@ -54,8 +54,11 @@ fn a_guest_takes_its_key_and_address_and_keeps_its_connection_through_a_drain() 
     let [web, peer, apart] = names.map(|name| text(&m.status(name)["ipAddresses"][0]));
     assert_ne!(hosts[0], hosts[1]);
     becomes("web hello", || attempt!("{} 'echo $(hostname) $(</etc/greeting)'", ssh(&web)).stdout);
+    m.lab.assert_never_shown("/etc/greeting");
     let network = sh!("{} 'ip route; cat /etc/network/interfaces.d/*'", ssh(&web));
-    assert!(network.contains("default via 10.4.1.1") && network.contains("dns-nameservers 10.4.1.1"), "{network}");
+    for line in ["default via 10.4.1.1", "dns-nameservers 10.4.1.1", "dns-search lab.test"] {
+        assert!(network.contains(line), "{network}");
+    }
 
     let reaches = |address: &str| attempt!("{} sudo busybox ping -c 1 -W 2 {address}", ssh(&web)).code == 0;
     until("the peer answers", || reaches(&peer));

@@ -31,6 +31,7 @@ fn guests_of_one_name_run_on_two_hosts_and_their_objects_never_collide() {
     becomes("host2-pool-webserver host2-volume-webserver host2-webserver", || of("libvirt-host2"));
     let domain = m.lab.get("--namespace red domains.libvirt.nourspeed.io/libvirt-host1-webserver");
     assert_eq!(domain["metadata"]["annotations"]["libvirt.nourspeed.io/original-name"], "webserver");
+    assert_eq!(domain["spec"]["forProvider"]["name"], "webserver");
 
     provider("plain", "hv3", "manual");
     xkvm("blue/db", "plain");

@@ -30,6 +30,7 @@ fn each_server_moves_as_its_state_allows_and_only_our_own_disabling_is_undone() 
         ["ACTIVE on hv2", "PAUSED on hv2", "SHUTOFF on hv2"]
     );
     assert_eq!(nova.migrations(&stopped), ["confirmed"]);
+    assert_eq!(nova.lab.get("evi/drain-hv1")["status"]["hypervisorServiceId"], nova.service("hv1")["id"]);
     assert!(text(&nova.lab.condition("eviction/drain-hv1", "PolicyHonoured")["message"]).ends_with("not bandwidth"));
 
     nova.set_service("hv1", &json!({"status": "enabled"}));

@@ -77,8 +77,13 @@ fn nothing_is_restarted_until_the_host_is_known_to_be_off_and_a_local_disk_never
     sleep(LONG_ENOUGH);
     assert_left_alone(&nova, &id);
 
+    let protect = |is_on: bool| nova.lab.patch("hv/hv1", &json!({"spec": {"highAvailability": is_on}}));
     sh!("{TAINT}-; touch $DROVER_LAB/hv1/bmc-stuck; lab kill hv1");
     nova.lab.await_reason("hv/hv1", "Fenced", "FenceFailed");
+    protect(false);
+    until("it is no longer tried", || nova.lab.condition("hv/hv1", "Fenced").is_null());
+    protect(true);
+    until("it is tried again", || !nova.lab.condition("hv/hv1", "Fenced").is_null());
     let other = "https://10.77.0.62:8443/redfish/v1/Systems/77000000-0000-4000-8000-000000000002";
     nova.lab.patch("hv/hv1", &json!({"spec": {"maintenance": "ha", "bmc": {"address": other}}}));
     until("it is refused", || text(&nova.lab.condition("hv/hv1", "Fenced")["message"]).contains("check spec.bmc"));
@@ -93,6 +98,28 @@ fn nothing_is_restarted_until_the_host_is_known_to_be_off_and_a_local_disk_never
     sh!("{TAINT}-");
     nova.bring_back("hv1", "");
     assert_eq!(nova.settled(&local), "ACTIVE on hv1");
+}
+
+#[test]
+fn a_fence_counts_only_while_the_host_is_silent_and_its_bmc_says_off() {
+    let nova = protected();
+    let id = nova.boot("hv1", "willing", &consenting());
+    let restarts_nothing = |reason: &str| {
+        nova.lab.await_reason("hv/hv1", "Fenced", reason);
+        sleep(Duration::from_secs(2));
+        assert_eq!((nova.migrations(&id).len(), &nova.service("hv1")["forced_down"]), (0, &json!(false)));
+    };
+    sh!("touch $DROVER_LAB/hv1/{{bmc-stuck,powered-off}}");
+    nova.lab.patch("hv/hv1", &json!({"spec": {"maintenance": "ha"}}));
+    restarts_nothing("StillAnswering");
+    sh!("rm $DROVER_LAB/hv1/{{bmc-stuck,powered-off}}; lab kill hv1");
+    restarts_nothing("PoweredOn");
+    sh!("lab kill bmc");
+    restarts_nothing("Unconfirmed");
+
+    sh!("touch $DROVER_LAB/hv1/powered-off; lab start bmc");
+    becomes(&["done"], || nova.migrations(&id));
+    nova.bring_back("hv1", "");
 }
 
 #[test]

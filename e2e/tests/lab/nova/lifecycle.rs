@@ -142,6 +142,9 @@ fn an_adopted_host_keeps_what_it_had_and_drift_is_repaired() {
     nova.compute("POST", &east, &json!({"remove_host": {"host": "hv2"}}));
     becomes(&["CUSTOM_OURS", "CUSTOM_THEIRS"], || custom_traits(&nova, "hv2"));
     becomes(&["east", "theirs"], || aggregates(&nova, "hv2"));
+    lab.await_reason(object, "TraitsUpdated", "Succeeded");
+    lab.patch(object, &json!({"spec": {"aggregates": ["east", "west"]}}));
+    lab.await_reason(object, "AggregatesUpdated", "ZoneConflict");
     lab.patch(object, &json!({"spec": {"aggregates": ["west"]}}));
     becomes(&["theirs", "west"], || aggregates(&nova, "hv2"));
 
