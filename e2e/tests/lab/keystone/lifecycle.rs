@@ -69,7 +69,7 @@ fn objects_wait_for_each_other_both_ways_in_k_orcs_words() {
     assert_eq!(keystone.list(&format!("groups/{team}/users")).len(), 1);
 
     assert!(tenant.get("domain/acme")["metadata"]["finalizers"].to_string().contains("openstack.k-orc.cloud/user"));
-    tenant.kubectl("delete domain acme --wait=false");
+    tenant.kubectl("delete domain.openstack acme --wait=false");
     tenant.await_state("domain/acme", "Progressing", "Waiting for finalizer openstack.k-orc.cloud/");
     assert_eq!(keystone.named("domains", "acme")["enabled"], true);
     tenant.remove();

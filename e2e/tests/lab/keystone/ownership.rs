@@ -74,7 +74,7 @@ fn an_enabled_domain_goes_only_once_it_holds_nothing_of_others() {
     tenant.apply(&[managed("Domain", "holding", json!({}))]);
     tenant.await_success(&["domain/holding"]);
     let user = keystone.create("user", &json!({"name": "stranger", "domain_id": tenant.id("domain/holding")}));
-    tenant.kubectl("delete domain holding --wait=false");
+    tenant.kubectl("delete domain.openstack holding --wait=false");
     tenant.await_state("domain/holding", "Progressing", "it still holds User \"stranger\"");
     assert_eq!(keystone.named("domains", "holding")["enabled"], true);
 
