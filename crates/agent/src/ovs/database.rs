@@ -7,8 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use drover_rpc::v1::{Bond, Bridge, OvnController, Switch};
-use ovsdb::protocol::{Map, Optional, UuidSet};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -26,25 +26,45 @@ pub struct Database {
     ports: HashMap<String, PortRow>,
 }
 
+/// `["set", [..]]`, or its only member. An optional column is a set too.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Set<Member> {
+    Many(IgnoredAny, Vec<Member>),
+    One(Member),
+}
+
+/// `["uuid", ".."]`. They are only counted.
+type Uuid = (IgnoredAny, String);
+
+impl<Member> Set<Member> {
+    fn members(&self) -> &[Member] {
+        match self {
+            Self::Many(_, members) => members,
+            Self::One(member) => std::slice::from_ref(member),
+        }
+    }
+}
+
 #[derive(Deserialize)]
 struct RootRow {
-    ovs_version: Optional<String>,
+    ovs_version: Set<String>,
     dpdk_initialized: bool,
-    dpdk_version: Optional<String>,
-    external_ids: Map<String, String>,
+    dpdk_version: Set<String>,
+    external_ids: (IgnoredAny, Vec<(String, String)>),
 }
 
 #[derive(Deserialize)]
 struct BridgeRow {
     name: String,
-    ports: UuidSet,
+    ports: Set<Uuid>,
 }
 
 #[derive(Deserialize)]
 struct PortRow {
     name: String,
-    interfaces: UuidSet,
-    bond_mode: Optional<String>,
+    interfaces: Set<Uuid>,
+    bond_mode: Set<String>,
 }
 
 #[derive(Deserialize)]
@@ -73,46 +93,31 @@ fn apply<Row>(table: &mut HashMap<String, Row>, updates: HashMap<String, RowUpda
     }
 }
 
-/// The `ovsdb` crate's decoders panic on a tagged value that is cut short.
-fn is_well_formed(value: &Value) -> bool {
-    match value {
-        Value::Object(fields) => fields.values().all(is_well_formed),
-        Value::Array(tagged) => match (tagged.first().and_then(Value::as_str), &tagged[..]) {
-            (Some("uuid"), [_, Value::String(id)]) => id.parse::<uuid::Uuid>().is_ok(),
-            (Some("set"), [_, Value::Array(members)]) => members.iter().all(is_well_formed),
-            (Some("map"), [_, Value::Array(pairs)]) => {
-                pairs.iter().all(|pair| pair.as_array().is_some_and(|pair| pair.len() == 2))
-            }
-            _ => false,
-        },
-        _ => true,
-    }
-}
-
-fn text(column: &Optional<String>) -> Option<String> {
-    column.clone().into()
+fn text(column: &Set<String>) -> Option<String> {
+    column.members().first().cloned()
 }
 
 impl Database {
     /// All but what has to be asked of the daemons.
     pub fn summary(&self) -> Switch {
-        let bridge = |row: &BridgeRow| Bridge { name: row.name.clone(), ports: row.ports.len() as u32, flows: None };
+        let bridge =
+            |row: &BridgeRow| Bridge { name: row.name.clone(), ports: row.ports.members().len() as u32, flows: None };
         let bond = |row: &PortRow| Bond {
             name: row.name.clone(),
             mode: text(&row.bond_mode).unwrap_or_else(|| "active-backup".into()),
-            members: row.interfaces.len() as u32,
+            members: row.interfaces.members().len() as u32,
             enabled_members: 0,
         };
         let mut switch = Switch {
             present: true,
             bridges: self.bridges.values().map(bridge).collect(),
-            bonds: self.ports.values().filter(|port| port.interfaces.len() > 1).map(bond).collect(),
+            bonds: self.ports.values().filter(|port| port.interfaces.members().len() > 1).map(bond).collect(),
             ..Switch::default()
         };
         switch.bridges.sort_by(|a, b| a.name.cmp(&b.name));
         switch.bonds.sort_by(|a, b| a.name.cmp(&b.name));
         if let Some(root) = self.root.values().next() {
-            let setting = |key: &str| root.external_ids.get(key).cloned();
+            let setting = |key: &str| root.external_ids.1.iter().find(|pair| pair.0 == key).map(|pair| pair.1.clone());
             switch.version = text(&root.ovs_version).unwrap_or_default();
             switch.dpdk_enabled = root.dpdk_initialized;
             switch.dpdk_version =
@@ -148,9 +153,6 @@ pub async fn monitor(socket: &Path, database: watch::Sender<Database>) -> io::Re
         };
         let updates = message.params.get_mut(1).map_or(message.result, Value::take);
         if updates.is_object() {
-            if !is_well_formed(&updates) {
-                return Err(io::Error::other("the server sent a malformed value"));
-            }
             let updates = Updates::deserialize(&updates)?;
             database.send_modify(|database| {
                 apply(&mut database.root, updates.root);
@@ -165,13 +167,16 @@ pub async fn monitor(socket: &Path, database: watch::Sender<Database>) -> io::Re
 mod tests {
     use super::*;
 
+    fn ports(row: &Value) -> Option<usize> {
+        let updates = Updates::deserialize(&json!({"Bridge": {"a": {"new": row}}})).ok()?;
+        Some(updates.bridges["a"].new.as_ref()?.ports.members().len())
+    }
+
     #[test]
-    fn a_value_that_is_cut_short_is_caught_before_it_is_decoded() {
-        assert!(is_well_formed(&json!({"a": ["set", []], "b": ["map", [["k", "v"]]], "c": "x"})));
-        for value in
-            [json!([]), json!(["uuid"]), json!(["uuid", "x"]), json!(["set", [["uuid"]]]), json!(["map", [["k"]]])]
-        {
-            assert!(!is_well_formed(&json!({"row": value})), "{value}");
-        }
+    fn a_set_is_read_in_both_forms_and_a_malformed_one_is_an_error() {
+        let (port, count) = (json!(["uuid", "a"]), |value| ports(&json!({"name": "br", "ports": value})));
+        assert_eq!([json!(["set", []]), json!(port), json!(["set", [port, port]])].map(count), [0, 1, 2].map(Some));
+        assert_eq!([json!([]), json!(["uuid"]), json!(["set", [["uuid"]]])].map(count), [None; 3]);
+        assert_eq!(ports(&json!(["set", []])), None);
     }
 }
