@@ -156,7 +156,7 @@ impl Images {
 fn backs_a_disk(image: &Path) -> bool {
     let folder = folder_of(folder_of(image));
     let Ok(files) = fs::read_dir(folder) else { return folder.exists() };
-    let disks = files.flatten().map(|file| file.path()).chain(set_aside::list(folder).map(|(_, path)| path));
+    let disks = files.flatten().map(|file| file.path()).chain(set_aside::list(folder, "").map(|(_, path)| path));
     let mut bases = disks
         .filter(|disk| disk.extension() == Some("qcow2".as_ref()))
         .filter_map(|disk| qcow2::read(&disk).ok()?.backing_path);

@@ -23,6 +23,8 @@ pub struct Event {
 
 pub enum EventKind {
     Changed,
+    /// Its definition is new, and it has not stopped.
+    Defined,
     MigrationPass,
     JobCompleted(Numbers),
     /// With its kind and a detail.
@@ -113,6 +115,7 @@ fn lifecycle(event: c_int, detail: c_int) -> EventKind {
         (sys::VIR_DOMAIN_EVENT_STOPPED, sys::VIR_DOMAIN_EVENT_STOPPED_FAILED) => {
             EventKind::Incident("GuestCrashed", "stopped, because its QEMU ended unexpectedly".into())
         }
+        (sys::VIR_DOMAIN_EVENT_DEFINED, _) => EventKind::Defined,
         _ => EventKind::Changed,
     }
 }

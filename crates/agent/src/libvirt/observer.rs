@@ -85,6 +85,7 @@ impl Observer {
         info!("connected to libvirt");
 
         let mut resynced = Instant::now();
+        // Each is read again at every tick: while it is in transit, or is stopped and this time has not come.
         let mut unsettled = HashMap::<String, Instant>::new();
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -104,7 +105,11 @@ impl Observer {
                         if let EventKind::Incident(kind, detail) = kind {
                             self.state.update(|state| state.record_incident(&id, kind, detail));
                         }
-                        unsettled.insert(id.clone(), Instant::now());
+                        unsettled.insert(id.clone(), Instant::now() + AFTERMATH);
+                        ids.push(id);
+                    }
+                    EventKind::Defined => {
+                        unsettled.entry(id.clone()).or_insert_with(Instant::now);
                         ids.push(id);
                     }
                     EventKind::MigrationPass => self.moves.notice_pass(id),
@@ -115,9 +120,9 @@ impl Observer {
             }
             self.read_some(ids).await?;
             self.state.read(|state| {
-                unsettled.retain(|id, since| match state.instances.get(id).map(Instance::state) {
+                unsettled.retain(|id, until| match state.instances.get(id).map(Instance::state) {
                     Some(InstanceState::InTransit) => true,
-                    Some(InstanceState::Stopped) => since.elapsed() < AFTERMATH,
+                    Some(InstanceState::Stopped) => Instant::now() < *until,
                     _ => false,
                 });
             });

@@ -49,29 +49,19 @@ fn name_of(path: &Path) -> &str {
 }
 
 /// What was set aside under `UUID-SECONDS`, as both of those and the path. What a move set aside is not included.
-fn retired(folder: &Path) -> impl Iterator<Item = (i64, String, PathBuf)> + use<> {
-    set_aside::list(folder).filter_map(|(batch, path)| {
+/// An empty `guest_id` stands for every guest.
+fn retired(folder: &Path, guest_id: &str) -> impl Iterator<Item = (i64, String, PathBuf)> {
+    set_aside::list(folder, guest_id).filter_map(|(batch, path)| {
         let (id, seconds) = batch.rsplit_once('-').filter(|(id, _)| name_of(&path).contains(&format!("_{id}.")))?;
         Some((seconds.parse().ok()?, id.into(), path))
     })
-}
-
-/// Returns whether the file is in place.
-fn bring_back(path: &Path) -> Result<bool> {
-    if !path.exists()
-        && let Some((.., aside)) = retired(folder_of(path)).filter(|(.., it)| name_of(it) == name_of(path)).max()
-    {
-        fs::hard_link(&aside, path).at(path)?;
-        remove_work_file(&aside)?;
-    }
-    Ok(path.exists())
 }
 
 pub fn find_set_aside(storage: &Storage, request: &FindSetAsideRequest) -> Result<FindSetAsideResponse> {
     let prefix = prefix(request.owner.as_ref())?;
     let folders = request.folders.iter().map(|folder| storage.resolve(folder)).collect::<Result<Vec<_>>>()?;
     let found =
-        folders.iter().flat_map(|folder| retired(folder)).filter(|(.., path)| name_of(path).starts_with(&prefix));
+        folders.iter().flat_map(|folder| retired(folder, "")).filter(|(.., path)| name_of(path).starts_with(&prefix));
     let mut guests = BTreeMap::<_, RemovedGuest>::new();
     for (seconds, id, path) in found {
         let disk = name_of(&path).strip_prefix(&format!("{prefix}{id}.")).and_then(|it| it.strip_suffix(".qcow2"));
@@ -131,7 +121,7 @@ impl<'a> Files<'a> {
                     .then_some(())
                     .ok_or(Error::Invalid(format!("the CD in {} is {format}, not an ISO", disk.name)))?;
                 continue;
-            } else if !bring_back(&path)? {
+            } else if !self.bring_back(&path)? {
                 self.create(disk, &path)?;
             }
             let (size, wanted) = (qcow2::read(&path)?.capacity, disk.size_bytes.next_multiple_of(SECTOR));
@@ -144,9 +134,21 @@ impl<'a> Files<'a> {
             }
             sizes.insert(disk.name.clone(), size.max(wanted));
         }
-        bring_back(&self.own(NVRAM))?;
+        self.bring_back(&self.own(NVRAM))?;
         self.restore_tpm()?;
         self.write_seed().map(|()| sizes)
+    }
+
+    /// Returns whether the file is in place.
+    fn bring_back(&self, path: &Path) -> Result<bool> {
+        if !path.exists()
+            && let Some((.., aside)) =
+                retired(folder_of(path), &self.guest.id).filter(|(.., it)| name_of(it) == name_of(path)).max()
+        {
+            fs::hard_link(&aside, path).at(path)?;
+            remove_work_file(&aside)?;
+        }
+        Ok(path.exists())
     }
 
     fn create(&self, disk: &Disk, path: &Path) -> Result<()> {
@@ -206,7 +208,7 @@ impl<'a> Files<'a> {
 
     fn restore_tpm(&self) -> Result<()> {
         let saved = self.own(TPM);
-        if self.guest.hardware.as_ref().is_some_and(|hardware| hardware.tpm) && bring_back(&saved)? {
+        if self.guest.hardware.as_ref().is_some_and(|hardware| hardware.tpm) && self.bring_back(&saved)? {
             let state = self.tpm_state()?;
             fs::create_dir_all(folder_of(&state))
                 .and_then(|()| write_durably(&state, &fs::read(&saved)?))

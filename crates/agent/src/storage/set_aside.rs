@@ -20,16 +20,13 @@ pub struct Entry {
     files: Vec<PathBuf>,
 }
 
-/// Each file that is set aside from `folder`, by any host, with the ID under which that was done.
-pub fn list(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+/// Each file that is set aside from `folder`, by any host, under an ID that begins with `prefix`, with that ID.
+pub fn list(folder: &Path, prefix: &str) -> impl Iterator<Item = (String, PathBuf)> {
     let batches = fs::read_dir(folder.join(WORK_FOLDER)).into_iter().flatten().flatten();
-    batches.flat_map(|batch| {
-        let id = batch.file_name().to_string_lossy().strip_prefix("set-aside-").map(str::to_owned);
-        fs::read_dir(batch.path())
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(move |file| Some((id.clone()?, file.path())))
+    let batches = batches
+        .filter_map(|batch| Some((batch.file_name().to_str()?.strip_prefix("set-aside-")?.to_owned(), batch.path())));
+    batches.filter(move |(id, _)| id.starts_with(prefix)).flat_map(|(id, batch)| {
+        fs::read_dir(batch).into_iter().flatten().flatten().map(move |file| (id.clone(), file.path()))
     })
 }
 
