@@ -24,8 +24,8 @@ e2e suite *tests:
 generate:
     UPDATE=1 cargo test --workspace --test generated
 
-# One benchmark (drain, fleet, ha, host, machines, backup, keystone, nova or arbiter), or all of them.
-bench name="drain fleet ha host machines backup keystone nova arbiter" *scenarios:
+# One benchmark (drain, fleet, growth, ha, host, machines, backup, keystone, nova or arbiter), or all of them.
+bench name="drain fleet growth ha host machines backup keystone nova arbiter" *scenarios:
     set -e; for name in {{ name }}; do hack/bench $name {{ scenarios }}; done
 
 # A tarball of the programs, the chart and plain manifests.

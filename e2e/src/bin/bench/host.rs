@@ -1,4 +1,4 @@
-//! One real host: memory and writes at idle, how soon a change shows, and an agent with 1,000 domains.
+//! One real host: memory and writes at idle, how soon a change shows, and an agent with 100 and 1,000 domains.
 
 use std::fmt::{Debug, Write};
 use std::pin::pin;
@@ -10,7 +10,7 @@ use drover_e2e::guest::boot_all;
 use drover_e2e::lab::CONTROLLERS;
 use drover_e2e::{Guest, Lab, sh};
 use drover_rpc::v1::agent_service_client::AgentServiceClient;
-use drover_rpc::v1::{CheckRequest, DescribeRequest, ListInstancesRequest};
+use drover_rpc::v1::{CheckRequest, DescribeRequest, ListInstancesRequest, WatchRequest};
 use futures::TryStreamExt;
 use kube::runtime::watcher::watch_object;
 use kube::{Api, Client, Resource};
@@ -20,7 +20,6 @@ use crate::Row;
 use crate::measure::{IDLE_TIME, identity, idle_writes, memory_mib, percentile, row};
 
 const CHANGES: usize = 300;
-const DOMAINS: usize = 1000;
 
 pub async fn run() -> Vec<Row> {
     let (lab, client) = (Lab::clean(), Client::try_default().await.unwrap());
@@ -44,7 +43,9 @@ pub async fn run() -> Vec<Row> {
         node.status.iter().flat_map(|status| &status.bridges).map(|bridge| bridge.ports as usize).sum()
     };
     rows.extend(reaction("OVSDB", Api::namespaced(client, "drover-system"), [&commands[0], &commands[1]], ports).await);
-    rows.extend(crowded_agent(&lab).await);
+    for domains in [100, 1000] {
+        rows.extend(crowded_agent(&lab, domains).await);
+    }
     rows
 }
 
@@ -67,9 +68,9 @@ where
     })
 }
 
-async fn crowded_agent(lab: &Lab) -> Vec<Row> {
+async fn crowded_agent(lab: &Lab, domains: usize) -> Vec<Row> {
     let mut node = String::from("<node>");
-    for number in 0..DOMAINS {
+    for number in 0..domains {
         write!(
             node,
             "<domain type='test'><name>d{number}</name><memory>4096</memory><os><type>hvm</type></os></domain>"
@@ -87,19 +88,21 @@ async fn crowded_agent(lab: &Lab) -> Vec<Row> {
     }
     let mut lap = Some(start);
     let mut timed = |what: &str, count: usize| {
-        assert_eq!(count, DOMAINS);
+        assert_eq!(count, domains);
         row(
-            format!("{DOMAINS} domains: ms for {what}"),
+            format!("{domains} domains: ms for {what}"),
             lap.replace(Instant::now()).unwrap().elapsed().as_secs_f64() * 1000.0,
         )
     };
-    let mut rows = vec![timed("the agent to start", DOMAINS)];
+    let mut rows = vec![timed("the agent to start", domains)];
     let listed = agent.list_instances(ListInstancesRequest::default()).await.unwrap().into_inner().instances;
     rows.push(timed("ListInstances", listed.len()));
+    let snapshot = agent.watch(WatchRequest {}).await.unwrap().into_inner().message().await;
+    rows.push(timed("Watch's first message", snapshot.unwrap().unwrap().instances.len()));
     let described = agent.describe(DescribeRequest::default()).await.unwrap().into_inner().message().await;
     let guests = described.unwrap().unwrap().guests;
     rows.push(timed("Describe", guests.len()));
     rows.push(timed("Check", agent.check(CheckRequest { guests }).await.unwrap().into_inner().verdicts.len()));
-    rows.push(row(format!("{DOMAINS} domains: the agent's peak MiB"), memory_mib("hv3/agent", "VmHWM")));
+    rows.push(row(format!("{domains} domains: the agent's peak MiB"), memory_mib("hv3/agent", "VmHWM")));
     rows
 }

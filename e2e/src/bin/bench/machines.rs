@@ -1,23 +1,15 @@
 //! From a manifest to running guests, with the image cached, against bare virsh and a loop of virt-install.
 
-use std::time::Instant;
-
 use drover_e2e::machines::{Machines, PROVIDER, object, tiny};
 use drover_e2e::shell::run as shell;
 use drover_e2e::{HOSTS, sh};
 use serde_json::{Value, json};
 
 use crate::Row;
-use crate::measure::{api_writes, memory_mib, percentile, row};
+use crate::measure::{api_writes, memory_mib, percentile, row, timed};
 
 const MANY: usize = 50;
 const FOLDER: &str = "/var/lib/libvirt/images/machines";
-
-fn timed(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64()
-}
 
 /// Ends when the last guest is reported running. kubectl's own start is counted.
 fn create(count: usize) -> f64 {

@@ -7,6 +7,7 @@ mod arbiter;
 mod backup;
 mod drain;
 mod fleet;
+mod growth;
 mod ha;
 mod host;
 mod keystone;
@@ -31,14 +32,13 @@ async fn main() {
         "backup" => backup::run(),
         "drain" => drain::run(choices).await,
         "fleet" => fleet::run().await,
+        "growth" => growth::run(),
         "ha" => ha::run(),
         "host" => host::run().await,
         "keystone" => keystone::run().await,
         "machines" => machines::run(),
         "nova" => nova::run(),
-        _ => panic!(
-            "there is no benchmark {name}; there are arbiter, backup, drain, fleet, ha, host, keystone, machines and nova"
-        ),
+        _ => panic!("there is no benchmark {name}; hack/bench lists them"),
     };
 
     let cell = |(_, value): &(_, Value)| match value {

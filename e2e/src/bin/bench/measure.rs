@@ -1,6 +1,6 @@
 //! What more than one benchmark measures.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use drover_e2e::{Lab, sh};
 use drover_rpc::tls::Identity;
@@ -9,6 +9,13 @@ use serde_json::Value;
 use crate::Row;
 
 pub const IDLE_TIME: Duration = Duration::from_secs(20);
+
+/// In seconds.
+pub fn timed(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
 
 pub fn percentile(samples: impl IntoIterator<Item = f64>, percent: usize) -> f64 {
     let mut sorted = Vec::from_iter(samples);
