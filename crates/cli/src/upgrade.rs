@@ -72,7 +72,8 @@ pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> 
     ensure!(!hosts.is_empty(), "no Hypervisor matches");
     let is_text = format == Format::Text;
     let has_it = |host: &Hypervisor| running(host).is_some_and(|version| flags.to.as_ref() == Some(version));
-    if flags.dry_run || (is_text && (flags.reboot || (flags.to.is_some() && !flags.no_reboot))) {
+    let reboots = flags.reboot || (flags.to.is_some() && !flags.no_reboot);
+    if flags.dry_run || (is_text && reboots) {
         let due: Vec<_> = hosts.iter().filter(|host| !has_it(host)).cloned().collect();
         let (drained, abrupt): (Vec<_>, Vec<_>) = due.into_iter().partition(|host| host.spec.evacuate_on_reboot);
         let is_clear = plan::check(cluster, &drained, format).await?;
@@ -82,7 +83,6 @@ pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> 
         if flags.dry_run {
             return Ok(is_clear);
         }
-        say("\nStarting. A host that cannot be drained is skipped. Ctrl-C only stops watching.");
     }
 
     let now = jiff::Timestamp::now().to_string();
@@ -95,7 +95,9 @@ pub async fn upgrade(cluster: &Cluster, flags: UpgradeFlags, format: Format) -> 
     let others = hosts.split_off(1);
     let edited = stream::iter(hosts).then(&edit).chain(stream::iter(others).map(&edit).buffer_unordered(EDITS_AT_ONCE));
     let mut hosts: BTreeMap<_, _> = edited.map_ok(|host| (host.name_any(), host)).try_collect().await?;
-    if is_text && (flags.pause || flags.cancel) {
+    if is_text && reboots {
+        say("\nStarted. A host that cannot be drained is skipped. Ctrl-C only stops watching.");
+    } else if is_text && (flags.pause || flags.cancel) {
         say(format!("{}. A host that is already rebooting goes on.", if flags.pause { "Paused" } else { "Cancelled" }));
     }
     if !flags.no_wait {

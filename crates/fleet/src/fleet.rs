@@ -115,9 +115,7 @@ impl Fleet {
         let mut delay = FIRST_RETRY;
         loop {
             let Err(error) = self.follow(&host, &address).await;
-            // rustls explains a cut connection with a link to its manual.
-            let cause = Some(root_cause(&*error)).filter(|cause| !cause.contains("close_notify"));
-            let contact = Contact::Lost(format!("{address}: {}", cause.as_deref().unwrap_or("the connection was cut")));
+            let contact = Contact::Lost(format!("{address}: {}", root_cause(&*error)));
             self.update(&host, |member| {
                 delay = if member.agent.take().is_some() { FIRST_RETRY } else { (delay * 2).min(LONGEST_RETRY) };
                 (member.view.contact != contact)

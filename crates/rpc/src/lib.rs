@@ -27,11 +27,13 @@ pub const TRICKLE: u64 = 1;
 /// Room for the description of ten thousand guests.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
-/// An error's innermost cause. The layers above it say only "transport error".
+/// Why a gRPC call failed. The layers above the cause say only "transport error".
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     match (error.source(), error.downcast_ref::<tonic::Status>()) {
         (Some(source), _) => root_cause(source),
         (None, Some(status)) => status.message().to_owned(),
+        // rustls explains this with a link to its manual.
+        (None, None) if error.to_string().contains("close_notify") => "the connection was cut".into(),
         (None, None) => error.to_string(),
     }
 }

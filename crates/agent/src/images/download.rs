@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use drover_rpc::root_cause;
+use drover_egress::innermost;
 use drover_rpc::v1::Image;
 use reqwest::header::{CONTENT_RANGE, ETAG, IF_RANGE, LAST_MODIFIED, RANGE};
 use reqwest::{Response, StatusCode, Url};
@@ -56,7 +56,7 @@ pub fn inspect(path: &Path) -> Result<(&'static str, u64)> {
 }
 
 async fn request(flags: &ImageFlags, image: &Image, from: u64, version: &str) -> Result<Response> {
-    let (egress, failed) = (flags.egress, |error: reqwest::Error| Error::Refused(root_cause(&error.without_url())));
+    let (egress, failed) = (flags.egress, |error: reqwest::Error| Error::Refused(innermost(&error.without_url())));
     let url: Url = image.url.parse().map_err(|error| Error::Invalid(format!("its URL is wrong: {error}")))?;
     egress.check(&url).map_err(Error::Invalid)?;
     let client =
@@ -126,7 +126,7 @@ pub async fn download(flags: &ImageFlags, image: &Image, path: &Path, progress: 
         }
         match response.chunk().await {
             Ok(Some(chunk)) => received += writer.write_all(&chunk).await.map(|()| chunk.len() as u64).at(&partial)?,
-            end => break end.map(drop).map_err(|error| Error::Refused(root_cause(&error.without_url()))),
+            end => break end.map(drop).map_err(|error| Error::Refused(innermost(&error.without_url()))),
         }
         if reported.elapsed() > REPORT_INTERVAL {
             reported = Instant::now();

@@ -49,7 +49,7 @@ pub fn read(connection: &Connect, flags: &HostFlags) -> Result<Host> {
     Ok(Host {
         libvirt_error: String::new(),
         libvirt_version: format!("{}.{}.{}", version / 1_000_000, version / 1000 % 1000, version % 1000),
-        operating_system: Some(os::facts::read(&flags.os_release)),
+        operating_system: Some(os::facts::read(&flags.os_release, os::facts::DMI.as_ref())),
         allocatable_memory_bytes: capabilities.memory_bytes.saturating_sub(withheld),
         capabilities: Some(capabilities),
         domain_capabilities: domain_capabilities.as_deref().map(parse_domain_capabilities).transpose()?,

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use drover_rpc::v1::OperatingSystem;
 
+pub const DMI: &str = "/sys/class/dmi/id";
+
 /// A fact that the host does not offer is left empty.
-pub fn read(os_release: &Path) -> OperatingSystem {
+pub fn read(os_release: &Path, dmi: &Path) -> OperatingSystem {
     let release = fs::read_to_string(os_release).unwrap_or_default();
-    let dmi =
-        |name| fs::read_to_string(Path::new("/sys/class/dmi/id").join(name)).unwrap_or_default().trim().to_owned();
+    let dmi = |name| fs::read_to_string(dmi.join(name)).unwrap_or_default().trim().to_owned();
     OperatingSystem {
         version: first_of(&release, &["IMAGE_VERSION", "GARDENLINUX_VERSION", "VERSION_ID"]),
         pretty_version: first_of(&release, &["PRETTY_NAME"]),
@@ -32,5 +33,18 @@ mod tests {
         let release = "ID_LIKE=x\r\nID='debian'\r\n\r\nVERSION_ID=\"12\"\r\n";
         assert_eq!(super::first_of(release, &["VARIANT_ID", "ID"]), "debian");
         assert_eq!(super::first_of(release, &["IMAGE_VERSION", "VERSION_ID"]), "12");
+    }
+
+    #[test]
+    fn the_hardware_is_named_if_the_firmware_names_it() {
+        let dmi = tempfile::tempdir().unwrap();
+        let hardware = || {
+            let facts = super::read(&dmi.path().join("os-release"), dmi.path());
+            [facts.hardware_vendor, facts.hardware_model]
+        };
+        assert_eq!(hardware(), ["", ""]);
+        std::fs::write(dmi.path().join("sys_vendor"), "Dell Inc.\n").unwrap();
+        std::fs::write(dmi.path().join("product_name"), "PowerEdge R750\n").unwrap();
+        assert_eq!(hardware(), ["Dell Inc.", "PowerEdge R750"]);
     }
 }

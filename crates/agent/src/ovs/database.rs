@@ -179,4 +179,18 @@ mod tests {
         assert_eq!([json!([]), json!(["uuid"]), json!(["set", [["uuid"]]])].map(count), [None; 3]);
         assert_eq!(ports(&json!(["set", []])), None);
     }
+
+    #[test]
+    fn dpdk_has_a_version_only_where_it_is_built_in() {
+        let dpdk = |is_on: bool, version: &str| {
+            let row = json!({"ovs_version": "3.1.0", "dpdk_initialized": is_on, "dpdk_version": version, "external_ids": ["map", []]});
+            let root = [("a".into(), serde_json::from_value(row).unwrap())].into();
+            let switch = Database { root, ..Database::default() }.summary();
+            (switch.dpdk_enabled, switch.dpdk_version)
+        };
+        assert_eq!(
+            [dpdk(true, "DPDK 22.11.1"), dpdk(false, "none")],
+            [(true, "22.11.1".into()), (false, String::new())]
+        );
+    }
 }

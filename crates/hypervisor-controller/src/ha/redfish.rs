@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use drover_api::kvm::Hypervisor;
-use drover_rpc::root_cause;
 use drover_runtime::metrics::Metrics;
-use drover_runtime::secret_value;
+use drover_runtime::{innermost, secret_value};
 use reqwest::{Certificate, Client, Method, Url, redirect};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -60,7 +59,7 @@ impl Redfish {
             client: client
                 .tls_danger_accept_invalid_certs(bmc.insecure_skip_verify)
                 .build()
-                .map_err(|it| root_cause(&it))?,
+                .map_err(|it| innermost(&it))?,
             address: bmc.address.parse().map_err(|error| format!("spec.bmc.address: {error}"))?,
             username: text("username")?,
             password: text("password")?,
@@ -81,7 +80,7 @@ impl Redfish {
         let response = request.send().await;
         let result = response.as_ref().map_or("unreachable".into(), |response| response.status().as_str().to_owned());
         self.metrics.record_call("redfish", method.as_str(), &result, start.elapsed());
-        let response = response.map_err(|error| format!("Cannot reach the BMC: {}", root_cause(&error)))?;
+        let response = response.map_err(|error| format!("Cannot reach the BMC: {}", innermost(&error)))?;
         match response.status() {
             status if !status.is_success() => Err(format!("The BMC answered {method} {path} with {status}")),
             _ if body.is_some() => Ok(Value::Null),

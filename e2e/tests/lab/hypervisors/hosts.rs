@@ -122,3 +122,14 @@ fn a_crash_a_watchdog_and_an_io_error_each_become_one_event() {
     assert_eq!(["GuestWatchdog", "GuestIOError"].map(events), [1, 1]);
     assert!(sh!("busybox wget -qO- http://127.0.0.1:8081/metrics").contains("kind=\"GuestCrashed\"} 1"));
 }
+
+#[test]
+fn each_short_name_leads_to_its_own_kind() {
+    let _lab = Lab::running();
+    let names = "cpvip=ControlPlaneVirtualSharedIP eb=EtcdBackup evi=Eviction hv=Hypervisor kc=KubernetesCluster \
+                 kp=KubernetesProvider kvc=KubevirtConfig m=Machine mc=MachineClass mig=Migration mp=MachineProvider \
+                 netconf=NetworkConfiguration netns=NetworkNamespace pxc=ProxmoxConfig vs=VitiStack";
+    for (short, kind) in names.split(' ').filter_map(|pair| pair.split_once('=')) {
+        assert_eq!(sh!("kubectl explain {short} | sed -n 's/^KIND: *//p'"), kind);
+    }
+}

@@ -13,7 +13,10 @@ fn assert_has_statistics(status: &Value) {
     assert!((16..=40).contains(&mib("memProcessed")) && (20..=22).contains(&mib("memTotal")), "{status:#}");
     assert_eq!((mib("dataRemaining"), &status["memPageSize"], &status["type"]), (0, &json!("4Ki"), &json!("live")));
     assert!(status["memNormal"].as_u64() >= Some(4096) && status["memIteration"].as_u64() >= Some(2), "{status:#}");
-    for field in ["started", "timeElapsed", "setupTime", "downtime", "memBps"] {
+    assert_eq!([mib("dataTotal"), mib("dataProcessed"), mib("diskTotal")], [mib("memTotal"), mib("memProcessed"), 0]);
+    assert!(status["memConstant"].as_u64() > Some(0) && status["memPostcopyRequests"] == 0, "{status:#}");
+    for field in ["started", "autoConvergeThrottle", "timeThrottled", "timeElapsed", "setupTime", "downtime", "memBps"]
+    {
         assert!(status[field].is_string(), "{field} in {status:#}");
     }
 }

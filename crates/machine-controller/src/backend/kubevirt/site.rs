@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use drover_api::naming::{MANAGED_BY, MANAGED_BY_LABEL};
-use drover_rpc::root_cause;
-use drover_runtime::Problem;
+use drover_runtime::{Problem, innermost};
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedSender;
 use jiff::Timestamp;
@@ -60,7 +59,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
             Err(Problem::new("ProviderRefused", format!("KubeVirt's cluster: {}", status.message.trim())))
         }
         Ok(Err(error)) => {
-            Err(Problem::new("ProviderUnavailable", format!("Cannot reach KubeVirt's cluster: {}", root_cause(&error))))
+            Err(Problem::new("ProviderUnavailable", format!("Cannot reach KubeVirt's cluster: {}", innermost(&error))))
         }
         Err(_) => Err(Problem::new("ProviderUnavailable", "KubeVirt's cluster does not answer")),
     }
@@ -80,7 +79,7 @@ impl Site {
         watch.spawn(watcher(vms.clone(), ours).default_backoff().touched_objects().for_each(move |vm| {
             match vm {
                 Ok(vm) => _ = machine_of(&vm).map(|machine| news.unbounded_send(machine.clone())),
-                Err(error) => *noted.lock() = Some((Instant::now(), root_cause(&error))),
+                Err(error) => *noted.lock() = Some((Instant::now(), innermost(&error))),
             }
             std::future::ready(())
         }));

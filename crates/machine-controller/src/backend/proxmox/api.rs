@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use drover_api::machines::MachineProvider;
-use drover_rpc::root_cause;
 use drover_runtime::metrics::Metrics;
-use drover_runtime::{Egress, Problem, secret_value};
+use drover_runtime::{Egress, Problem, innermost, secret_value};
 use k8s_openapi::api::core::v1::Secret;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::multipart::{Form, Part};
@@ -38,7 +37,7 @@ pub struct Api {
 }
 
 fn unavailable(error: &reqwest::Error) -> Problem {
-    Problem::new("ProviderUnavailable", format!("Cannot reach Proxmox: {}", root_cause(error)))
+    Problem::new("ProviderUnavailable", format!("Cannot reach Proxmox: {}", innermost(error)))
 }
 
 impl Api {
@@ -68,7 +67,7 @@ impl Api {
         let client = client
             .tls_danger_accept_invalid_certs(endpoint.insecure_skip_verify)
             .build()
-            .map_err(|it| invalid(root_cause(&it)))?;
+            .map_err(|it| invalid(innermost(&it)))?;
         Ok(Self {
             client,
             base,
