@@ -41,7 +41,8 @@ pub async fn reserve(
     id: &str,
     instance_id: &str,
 ) -> Result<ReserveResponse, AgentError> {
-    let mut request = DescribeRequest { ids: vec![instance_id.into()], digests: Vec::new(), contents: true };
+    let mut request =
+        DescribeRequest { ids: vec![instance_id.into()], digests: Vec::new(), contents: true, in_place: true };
     loop {
         let mut description = source.describe(request.clone()).await?;
         let needs = description
@@ -54,10 +55,14 @@ pub async fn reserve(
         let response = destination
             .reserve(ReserveRequest { id: id.into(), origin: source.host.clone(), needs: Some(needs) })
             .await?;
-        if response.digests_wanted.is_empty() || !request.digests.is_empty() {
+        // What is costly to find out is asked only once the destination turns out to need it.
+        if request.digests.is_empty() && !response.digests_wanted.is_empty() {
+            request.digests = response.digests_wanted;
+        } else if request.in_place && response.blockers.iter().any(|blocker| blocker.reason == "FileMissing") {
+            request.in_place = false;
+        } else {
             return Ok(response);
         }
-        request.digests = response.digests_wanted;
     }
 }
 
@@ -67,7 +72,7 @@ pub async fn shared_with(
     ids: Vec<String>,
     peers: &[Agent],
 ) -> Result<HashMap<String, HashSet<String>>, AgentError> {
-    let description = source.describe(DescribeRequest { ids, ..DescribeRequest::default() }).await?;
+    let description = source.describe(DescribeRequest { ids, in_place: true, ..DescribeRequest::default() }).await?;
     let answers = join_all(peers.iter().map(|peer| peer.check(description.guests.clone()))).await;
     let shared =
         |verdicts: Vec<Verdict>| verdicts.into_iter().filter(|it| it.shares_disks).map(|it| it.instance_id).collect();

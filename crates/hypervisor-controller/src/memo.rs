@@ -24,6 +24,11 @@ impl<T, E> Default for Memo<T, E> {
 }
 
 impl<T: Clone, E: Clone> Memo<T, E> {
+    /// Whatever the question was.
+    pub fn last(&self, host: &str) -> Option<Result<T, E>> {
+        self.0.lock().get(host).map(|entry| entry.answer.clone())
+    }
+
     pub async fn get(&self, host: &str, question: impl Hash, ask: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         let question = BuildHasherDefault::<DefaultHasher>::new().hash_one(question);
         if let Some(known) = self.0.lock().get(host).filter(|it| it.question == question && it.expires > Instant::now())

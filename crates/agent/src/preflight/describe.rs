@@ -170,15 +170,20 @@ impl Describer<'_> {
             _ if !is_disk && metadata.len() > MAX_CARRIED_BYTES => {
                 Some(format!("it is over {} MiB", MAX_CARRIED_BYTES >> 20))
             }
-            _ if used.uncopyable.is_some() => used.uncopyable.map(str::to_owned),
-            _ if used.role == FileRole::ReadOnly => None,
-            _ => self.users()?.other_than(&guest.instance.name, &real).map(|other| format!("{other} uses it too")),
+            _ => used.uncopyable.map(str::to_owned),
+        };
+        // Also in place: a call that is repeated may find a reservation that lacks its files.
+        if self.request.contents && !is_disk && obstacle.is_none() {
+            file.contents = fs::read(&real).at(&real)?;
+        }
+        let obstacle = match obstacle {
+            None if used.role == FileRole::ReadOnly => None,
+            None if self.request.in_place => Some("it was described for use in place".into()),
+            None => self.users()?.other_than(&guest.instance.name, &real).map(|other| format!("{other} uses it too")),
+            some => some,
         };
         file.uncopyable = obstacle.unwrap_or_default();
 
-        if self.request.contents && !is_disk && file.uncopyable.is_empty() {
-            file.contents = fs::read(&real).at(&real)?;
-        }
         if used.role == FileRole::ReadOnly && self.request.digests.contains(&used.path) {
             file.sha256 = self.storage.sha256(&real)?;
         }

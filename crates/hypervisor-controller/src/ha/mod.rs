@@ -14,7 +14,7 @@ use std::time::Duration;
 use drover_api::condition::Finding;
 use drover_api::kvm::hypervisor::Maintenance;
 use drover_api::kvm::recovery::{
-    BMC_REACHABLE, Casualty, FENCED, Fence, FenceMethod, GUESTS_RECOVERED, OUT_OF_SERVICE_TAINT, RETURNED, SharedDisks,
+    BMC_REACHABLE, Casualty, FENCED, Fence, FenceMethod, GUESTS_RECOVERED, OUT_OF_SERVICE_TAINT, RETURNED,
 };
 use drover_api::kvm::{Hypervisor, HypervisorStatus};
 use drover_fleet::{Contact, HostView};
@@ -26,6 +26,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use self::redfish::Redfish;
+use self::sharing::Proof;
 pub use self::suspicion::NODE_HEARTBEAT;
 use self::suspicion::{Silences, Verdict};
 use crate::Context;
@@ -48,8 +49,8 @@ struct Guard<'a> {
     context: &'a Context,
     silences: Silences<'a>,
     probes: Memo<(), String>,
-    /// A failure may hold the answers of some peers.
-    proofs: Memo<Vec<SharedDisks>, Option<Vec<SharedDisks>>>,
+    /// A failure may hold an answer that is good for now.
+    proofs: Memo<Vec<Proof>, Option<Vec<Proof>>>,
 }
 
 impl Reconciler for Guard<'_> {

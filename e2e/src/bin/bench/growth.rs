@@ -26,7 +26,7 @@ fn agents_cpu_seconds() -> f64 {
 fn calls(figure: &str) -> BTreeMap<String, f64> {
     let pattern = format!(r#"^drover_call_duration_seconds_{figure}.*system="agent",method="(\w+)".* "#);
     let samples = sh!(
-        r"for port in 8082 8085; do busybox wget -qO- http://127.0.0.1:$port/metrics; done | sed -nE 's/{pattern}/\1 /p'"
+        r"for port in 8081 8082 8085; do busybox wget -qO- http://127.0.0.1:$port/metrics; done | sed -nE 's/{pattern}/\1 /p'"
     );
     let mut totals = BTreeMap::new();
     for (method, value) in samples.lines().filter_map(|line| line.split_once(' ')) {
@@ -45,7 +45,7 @@ fn step(name: &str, script: &str, input: &str) -> Figures {
 fn life(count: usize) -> Figures {
     let m = Machines::clean();
     // So that their metrics begin at zero.
-    sh!("for name in {{eviction,machine}}-controller; do lab kill $name; lab start $name; done");
+    sh!("for name in {{hypervisor,eviction,machine}}-controller; do lab kill $name; lab start $name; done");
     m.create("keeper", &json!({"powerState": "Stopped"}));
     m.await_ready("keeper");
     let spec = tiny(&json!({"powerState": "Stopped", "storagePath": "/var/lib/libvirt/shared/machines"}));

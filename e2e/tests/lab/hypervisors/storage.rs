@@ -95,3 +95,15 @@ fn nvram_and_tpm_state_travel_with_the_guest() {
     assert_eq!(HOSTS.into_iter().filter(has_state).collect::<Vec<_>>(), [tpm[0].host()]);
     assert_unharmed(&tpm);
 }
+
+#[test]
+fn a_local_disk_that_two_guests_use_is_not_copied() {
+    let lab = Lab::clean();
+    sh!("lab on hv1 truncate -s 1M /var/lib/libvirt/images/common");
+    for name in ["one", "two"] {
+        Guest::new(name).with("START", "no").with("DEVICES", disk("common", "raw", "vdb")).boot("hv1");
+    }
+    attempt!("kubectl drover migrate one --to hv2").fails_with("two uses it too");
+    sh!("virsh -c hv1 undefine two; kubectl drover migrate one --to hv2");
+    assert!(lab.image("hv2", "common").exists());
+}
