@@ -48,6 +48,16 @@ class Scripted:
             finish(context, server, to, block_migration, migrate_data)
 
 
+def lingering(step: Callable[..., None]) -> Callable[..., None]:
+    """Widens the moment after `step`, as a busy Nova does."""
+
+    def slow_step(*arguments: object) -> None:
+        step(*arguments)
+        time.sleep(2)
+
+    return slow_step
+
+
 if __name__ == "__main__":
     name = sys.argv.pop(1)
     # It must come first, because it patches the standard library for green threads.
@@ -56,4 +66,8 @@ if __name__ == "__main__":
         fake = importlib.import_module("nova.virt.fake")
         bases = (Scripted, fake.FakeLiveMigrateDriver)
         vars(fake)["Scripted"] = type("Scripted", bases, {})
+        module = importlib.import_module("nova.compute.resource_tracker")
+        tracker = module.ResourceTracker
+        # After this the record of a cold migration says confirmed, and its server does not yet.
+        tracker.drop_move_claim_at_source = lingering(tracker.drop_move_claim_at_source)
     sys.exit(command.main())

@@ -247,8 +247,12 @@ impl Pass<'_> {
             return Ok(Next::After(POLL_INTERVAL));
         }
         let server = self.nova.server(self.server).await?;
+        let has_left = |server: &Server| server.host.as_ref() != Some(&self.known.source);
+        let is_confirmed = record.is_some_and(|it| it.status == "confirmed");
         let result = match &server {
             None => Err(Blocker::new("GuestRemoved", "the server was deleted")),
+            // Nova updates the server a moment after the record.
+            Some(server) if server.status == "VERIFY_RESIZE" && is_confirmed && has_left(server) => Ok(()),
             Some(server) if server.status == "VERIFY_RESIZE" && record.is_none_or(|it| it.stage() == Stage::Over) => {
                 Err(Blocker::new("AlreadyMoving", "someone else has resized the server"))
             }
@@ -256,7 +260,7 @@ impl Pass<'_> {
                 return Ok(Next::After(if record.is_some() { POLL_INTERVAL } else { PROGRESS_INTERVAL }));
             }
             Some(server) if server.status == "ERROR" => Err(Blocker::new("ServerError", server.fault())),
-            Some(server) if server.host.as_ref() != Some(&self.known.source) => Ok(()),
+            Some(server) if has_left(server) => Ok(()),
             Some(_) => Err(self.failure(record).await?),
         };
         record.inspect(|record| self.note_progress(record));

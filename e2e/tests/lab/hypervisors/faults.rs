@@ -1,9 +1,10 @@
 //! Strikes in mid-drain. `ROUNDS=100 SEED=1 hack/e2e hypervisors faults::at_random` draws many more.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use drover_e2e::guest::{assert_unharmed, boot_all};
+use drover_e2e::lab::CONTROLLERS;
 use drover_e2e::{Guest, Lab, attempt, becomes, sh, until};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -75,8 +76,14 @@ fn round(fault: Fault, random: &mut StdRng) {
         Crash(name) => {
             let name = name.replace("SOURCE", "hv1").replace("DESTINATION", destination);
             sh!("lab kill {name}");
+            let killed = Instant::now();
             sleep(outage);
             sh!("lab start {name}");
+            if name == "apiserver" {
+                // A leader exits after 10 s without its lease, and here no kubelet starts it again.
+                sleep(Duration::from_secs(11).saturating_sub(killed.elapsed()));
+                sh!("for name in {}; do lab pid $name || lab start $name; done", CONTROLLERS.join(" "));
+            }
         }
         DestinationQemu => kill_an_incoming_qemu(),
         Link => {

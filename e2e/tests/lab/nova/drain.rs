@@ -1,6 +1,7 @@
 //! Drains through Nova, with its fake driver.
 
 use drover_e2e::keystone::Keystone;
+use drover_e2e::lab::condition;
 use drover_e2e::nova::{Nova, text};
 use drover_e2e::{attempt, becomes, sh, until};
 use serde_json::{Value, json};
@@ -25,10 +26,13 @@ fn each_server_moves_as_its_state_allows_and_only_our_own_disabling_is_undone() 
     nova.lab.configure_drains("bandwidth: 100Mi");
     attempt!("kubectl drover drain hv1").fails_with("SUSPENDED; resume it");
     assert_eq!(nova.service("hv1")["status"], "disabled");
-    assert_eq!(
-        [&active, &paused, &stopped].map(|id| nova.settled(id)),
-        ["ACTIVE on hv2", "PAUSED on hv2", "SHUTOFF on hv2"]
-    );
+    becomes(&["ACTIVE on hv2", "PAUSED on hv2", "SHUTOFF on hv2"], || {
+        [&active, &paused, &stopped].map(|id| nova.settled(id))
+    });
+    becomes(&["Completed"; 3], || {
+        let moves = nova.lab.list("migrations");
+        moves.iter().map(|it| condition(it, "Succeeded")["reason"].take()).collect::<Vec<_>>()
+    });
     assert_eq!(nova.migrations(&stopped), ["confirmed"]);
     assert_eq!(nova.lab.get("evi/drain-hv1")["status"]["hypervisorServiceId"], nova.service("hv1")["id"]);
     assert!(text(&nova.lab.condition("eviction/drain-hv1", "PolicyHonoured")["message"]).ends_with("not bandwidth"));
