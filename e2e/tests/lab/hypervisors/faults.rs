@@ -77,6 +77,10 @@ fn round(fault: Fault, random: &mut StdRng) {
             let name = name.replace("SOURCE", "hv1").replace("DESTINATION", destination);
             sh!("lab kill {name}");
             let killed = Instant::now();
+            if name == "hv1/agent" {
+                // It may have held a marker, which is swept only once it is a day old.
+                sh!("find $DROVER_LAB/{{shared,hv1/var/lib/libvirt}} -name '.drover-marker-*' -delete");
+            }
             sleep(outage);
             sh!("lab start {name}");
             if name == "apiserver" {
