@@ -12,7 +12,7 @@ at_site() {
 start_monitor() { spawn hub "mon-$1" ceph-mon --conf "$lab/ceph/ceph.conf" -d --id "$1"; }
 
 start_rook() {
-    spawn hub rook env KUBECONFIG="$lab/kubeconfig" CEPH_CONF="$lab/ceph/ceph.conf" /usr/bin/python3 -u "$repo/hack/lab.d/rook.py"
+    spawn hub rook env KUBECONFIG="$lab/kubeconfig" CEPH_CONF="$lab/ceph/ceph.conf" "$tools/python/bin/python" -u "$repo/hack/lab.d/rook.py"
 }
 
 start_monitors() {
@@ -52,8 +52,9 @@ build_ceph_image() {
     mkdir "$root"
     cp --recursive --no-dereference --parents --target-directory "$root" "${files[@]}"
     rm -rf "$root"/usr/lib/python3.*/{config-*,test}
+    # The loader's cache goes too, since it may name libraries outside the usual folders.
     find "$root" -type f \( -name '*.so' -o -path '*/bin/*' \) ! -name ceph -exec ldd {} + | grep -oP '\s\K/\S+' | sort -u |
-        xargs cp --dereference --parents --target-directory "$root"
+        xargs cp --dereference --parents --target-directory "$root" /etc/ld.so.cache
     container=$(build from scratch)
     build copy --quiet "$container" "$root" /
     build commit --quiet --rm "$container" "docker-archive:$lab/images/ceph.tar:localhost/ceph:lab" >/dev/null

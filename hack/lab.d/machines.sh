@@ -7,7 +7,7 @@ images_url=http://$hub_address:8000
 start_images() { spawn hub images busybox httpd -f -vv -p "$hub_address:8000" -h "$lab/images.d"; }
 
 start_proxmox() {
-    spawn hub proxmox /usr/bin/python3 -B "$repo/hack/lab.d/proxmox.py" "$hub_address" "$lab/proxmox"
+    spawn hub proxmox "$tools/python/bin/python" -B "$repo/hack/lab.d/proxmox.py" "$hub_address" "$lab/proxmox"
     await on hub curl --cacert "$lab/proxmox/ca.crt" "https://$hub_address:8006"
 }
 
