@@ -39,7 +39,7 @@ pub async fn migrate(
     };
     let mut migration = Migration::new("", MigrationSpec { instance: Some(guest.clone()), destination: to });
     (migration.metadata.name, migration.metadata.generate_name) = (None, Some(format!("{}-", naming::stem(&guest))));
-    *migration.labels_mut() = neighbour.as_ref().map(instance_labels).unwrap_or_default();
+    *migration.labels_mut() = neighbour.as_ref().map_or_default(instance_labels);
     migration.labels_mut().insert(MANAGED_BY_LABEL.into(), MANAGED_BY.into());
     migration = cluster.migrations.create(&PostParams::default(), &migration).await?;
 

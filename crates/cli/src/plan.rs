@@ -54,7 +54,7 @@ impl Verdict {
             drainable: answer.state() == Some(reason::DRY_RUN) && status.blockers.is_empty(),
             instances: status.outstanding_instances.len(),
             predicted_duration: status.predicted_duration,
-            message: status.conditions.get(EVICTING).map(|condition| condition.message.clone()).unwrap_or_default(),
+            message: status.conditions.get(EVICTING).map_or_default(|condition| condition.message.clone()),
             blockers: status.blockers,
         }
     }

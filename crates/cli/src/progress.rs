@@ -83,7 +83,7 @@ pub fn activity(status: &MigrationStatus) -> String {
     let stats = &status.statistics;
     let rate = mib(stats.mem_bps.as_ref()) + mib(stats.disk_bps.as_ref());
     let throttle = stats.auto_converge_throttle.as_ref().filter(|percent| *percent != "0");
-    let throttle = throttle.map(|percent| format!(", throttled {percent}%")).unwrap_or_default();
+    let throttle = throttle.map_or_default(|percent| format!(", throttled {percent}%"));
     match (status.operation, stats.mem_iteration.unwrap_or(0)) {
         (Some(Operation::Finishing), _) => "finishing".into(),
         (_, 0) if mib(stats.disk_total.as_ref()) > 0 => format!("copying disks, {rate} MiB/s"),

@@ -81,11 +81,10 @@ fn host_row(hypervisor: &Hypervisor) -> [String; 6] {
             .get(FENCED)
             .or(ready.filter(|ready| ready.status != "True"))
             .or(status.conditions.get(OPERATING_SYSTEM_UPDATE).filter(|update| update.status != "True"))
-            .map(|it| match &*it.type_ {
+            .map_or_default(|it| match &*it.type_ {
                 OPERATING_SYSTEM_UPDATE => format!("Update {}: {}", it.reason.to_lowercase(), it.message),
                 _ => it.message.clone(),
-            })
-            .unwrap_or_default(),
+            }),
     ]
 }
 

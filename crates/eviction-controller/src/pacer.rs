@@ -119,7 +119,7 @@ impl Airspace {
         let rules = context.settings.current().rules();
         let describe = |migration: &Arc<Migration>| {
             let guest = migration.instance().and_then(|id| view.instance(id));
-            let cost = guest.map(|guest| context.sources.cost(&view.name, guest)).unwrap_or_default();
+            let cost = guest.map_or_default(|guest| context.sources.cost(&view.name, guest));
             let id = job_of(migration, &view).map(|job| job.id.clone()).or_else(|| migration.uid());
             (id.unwrap_or_default(), cost, rules.with(guest.and_then(|guest| guest.policy.as_deref())))
         };

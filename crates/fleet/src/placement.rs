@@ -94,7 +94,7 @@ fn place_one(guest: &Traveller, sites: &mut [Site]) -> Result<Destination, Block
         )
     });
     let Some(site) = best else { return Err(explain(guest.instance, sites)) };
-    let copies = site.welcomes(guest.instance).map(|verdict| verdict.copies.clone()).unwrap_or_default();
+    let copies = site.welcomes(guest.instance).map_or_default(|verdict| verdict.copies.clone());
     site.room.take(guest.instance);
     site.room.take_disk(&copies);
     Ok(Destination { host: site.name.into(), disk_bytes: copies.iter().map(|copy| copy.bytes).sum() })

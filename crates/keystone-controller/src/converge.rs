@@ -298,6 +298,8 @@ async fn update(pass: &Pass<'_>, wanted: &Fields, findings: &mut Findings) -> Re
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[test]
@@ -320,9 +322,9 @@ mod tests {
         let listing =
             |is_complete| Listing { began: Instant::now(), entries: vec![object(json!({"name": "a"}))], is_complete };
         let look = |name: &str, is_complete| only(&listing(is_complete), &object(json!({"name": name})), "import");
-        assert!(matches!(
+        assert_matches!(
             (look("a", false), look("b", true), look("b", false)),
             (Ok(Some(_)), Ok(None), Err(Stop::Transient(_)))
-        ));
+        );
     }
 }

@@ -55,7 +55,7 @@ impl Graph {
     }
 
     pub fn users(&self, of: &Node) -> Vec<Node> {
-        self.0.lock().incoming.get(of).map(|users| users.keys().cloned().collect()).unwrap_or_default()
+        self.0.lock().incoming.get(of).map_or_default(|users| users.keys().cloned().collect())
     }
 
     pub fn is_used(&self, node: &Node) -> bool {

@@ -383,7 +383,7 @@ mod tests {
         cache.watched(Event::Apply(node(7)));
         cache.watched(Event::Delete(node(8)));
         cache.wrote(node(7));
-        assert!(versions(&cache).is_empty());
+        assert_eq!(versions(&cache), Vec::<u64>::new());
     }
 
     #[test]

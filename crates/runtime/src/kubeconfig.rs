@@ -51,8 +51,9 @@ async fn read(yaml: &[u8], egress: Egress) -> Result<Config, InvalidKubeconfig> 
     if yaml.len() > MAX_FILE_BYTES {
         return Err(invalid(format!("it is over {} KiB", MAX_FILE_BYTES >> 10)));
     }
+    let options = serde_saphyr::options! { coerce_quoted_scalars: true };
     // The parser's own message quotes the text around a mistake, which may be a token.
-    let file: Kubeconfig = serde_saphyr::from_slice(yaml).map_err(|error| {
+    let file: Kubeconfig = serde_saphyr::from_slice_with_options(yaml, options).map_err(|error| {
         let place = error.location().map(|at| format!(" (line {}, column {})", at.line(), at.column()));
         invalid(format!("it is not a kubeconfig in UTF-8 YAML{}", place.unwrap_or_default()))
     })?;
@@ -103,13 +104,14 @@ mod tests {
              clusters: [{{name: k, cluster: {{{cluster}}}}}]\r\n\
              users: [{{name: unused, user: {{tokenFile: /a}}}}, {{name: u, user: {{{user}}}}}]\r\n"
         );
-        read(yaml.as_bytes(), Egress::default()).await.err().map(|error| error.0).unwrap_or_default()
+        read(yaml.as_bytes(), Egress::default()).await.err().map_or_default(|error| error.0)
     }
 
     #[tokio::test]
     async fn only_a_self_contained_kubeconfig_is_read() {
         let server = "server: 'https://192.0.2.1'";
         assert_eq!(refusal(server, "token: t").await, "");
+        assert_eq!(refusal(&format!("{server}, insecure-skip-tls-verify: 'false'"), "token: t").await, "");
         for field in
             ["exec: {command: a}", "auth-provider: {name: a}", "tokenFile: a", "client-key: a", "client-certificate: a"]
         {

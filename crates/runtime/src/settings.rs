@@ -69,7 +69,8 @@ impl<T: DeserializeOwned + Default + Send + Sync + 'static> Settings<T> {
     }
 
     pub fn parse(text: &str) -> Result<T, serde_saphyr::Error> {
-        Ok(serde_saphyr::from_str::<Option<T>>(text)?.unwrap_or_default())
+        let options = serde_saphyr::options! { coerce_quoted_scalars: true };
+        Ok(serde_saphyr::from_str_with_options::<Option<T>>(text, options)?.unwrap_or_default())
     }
 
     /// Yields whenever the controller's own ConfigMap changes.

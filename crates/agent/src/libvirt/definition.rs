@@ -104,7 +104,7 @@ impl Definition {
             machine: domain.attribute_at("os/type", "machine").unwrap_or_default().into(),
             emulator: domain.text_at("devices/emulator").into(),
             vcpus: domain.text_at("vcpu").parse().unwrap_or(1),
-            cpu_xml: domain.at("cpu").map(comparable_cpu).unwrap_or_default(),
+            cpu_xml: domain.at("cpu").map_or_default(comparable_cpu),
             host_cpus: host_cpus.into_iter().collect(),
             host_nodes: nodes.flat_map(number_set).collect(),
             host_cpu_xml: String::new(),

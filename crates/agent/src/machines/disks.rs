@@ -158,7 +158,7 @@ impl<'a> Files<'a> {
                 path.display()
             )));
         }
-        let backing_path = disk.base().map(|image| image.path()).unwrap_or_default();
+        let backing_path = disk.base().map_or_default(|image| image.path());
         let (format, least) = if backing_path.is_empty() { ("", 1) } else { images::inspect(backing_path.as_ref())? };
         if (1..least).contains(&disk.size_bytes) {
             return Err(Error::Invalid(format!(

@@ -173,7 +173,7 @@ impl Machines {
     }
 
     fn lack(&self, connection: &Connect, wanted: &Guest, host: &Host) -> Result<Option<Blocker>> {
-        let arch = host.capabilities.as_ref().map(|has| has.cpu_arch.clone()).unwrap_or_default();
+        let arch = host.capabilities.as_ref().map_or_default(|has| has.cpu_arch.clone());
         if arch != "x86_64" {
             return Ok(Some(Blocker::new("MachineType", format!("the host is {arch}, and Machines need x86_64"))));
         }

@@ -52,11 +52,7 @@ impl Moves {
                 let departure = Departure {
                     id: uuid::Uuid::new_v4().to_string(),
                     instance_id: instance_id.into(),
-                    instance_name: state
-                        .instances
-                        .get(instance_id)
-                        .map(|instance| instance.name.clone())
-                        .unwrap_or_default(),
+                    instance_name: state.instances.get(instance_id).map_or_default(|instance| instance.name.clone()),
                     started_unix_ms,
                     stats: Some(stats),
                     completed,

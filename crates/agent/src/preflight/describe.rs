@@ -199,7 +199,7 @@ impl Describer<'_> {
 /// The host's CPU in the domain capabilities.
 pub fn host_model(capabilities: &Document) -> String {
     let mut modes = capabilities.root_element().all("cpu").flat_map(|cpu| cpu.all("mode"));
-    modes.find(|mode| mode.attribute("name") == Some("host-model")).map(comparable_cpu).unwrap_or_default()
+    modes.find(|mode| mode.attribute("name") == Some("host-model")).map_or_default(comparable_cpu)
 }
 
 /// What libvirt keeps about a guest outside its XML and cannot send along.

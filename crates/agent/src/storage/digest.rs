@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use digest_io::IoWrapper;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -34,7 +35,7 @@ impl Storage {
 }
 
 pub fn sha256(path: &Path) -> Result<String> {
-    let mut hasher = Sha256::new();
+    let mut hasher = IoWrapper(Sha256::new());
     File::open(path).and_then(|mut file| io::copy(&mut file, &mut hasher)).at(path)?;
-    Ok(hex::encode(hasher.finalize()))
+    Ok(hex::encode(hasher.0.finalize()))
 }

@@ -70,7 +70,7 @@ fn deployment_trouble(deployment: &Deployment) -> Option<Finding> {
 impl Health {
     pub async fn observe(site: Option<&Site>, status: &RemoteArbiterStatus, egress: Egress) -> Self {
         let (Some(name), Some(id)) = (&status.remote_name, &status.mon_id) else { return Self::default() };
-        let pods = site.map(|site| site.pods_of(name)).unwrap_or_default().into_iter();
+        let pods = site.map_or_default(|site| site.pods_of(name)).into_iter();
         let pod = pods
             .filter(|pod| pod.metadata.deletion_timestamp.is_none())
             .max_by_key(|pod| (running_since(pod, CLIENT_CONTAINER), pod.creation_timestamp()));
@@ -119,7 +119,7 @@ impl Health {
             status.in_monmap = quorum.address_of(&id).is_some() || (status.in_monmap && !quorum.stands());
         }
         let is_new = self.has_just_started(now) || (self.is_site_up && !self.is_running());
-        let address = status.address.map(|address| address.to_string()).unwrap_or_default();
+        let address = status.address.map_or_default(|address| address.to_string());
         status.conditions.set(ARBITER_DEPLOYMENT_READY, self.running());
         status.conditions.set(IN_QUORUM, self.voting(&id, &address, is_new));
         status.conditions.set(

@@ -169,7 +169,7 @@ impl Pass<'_> {
                 }
                 site.delete(&site.config_maps, &manifests::leaving_name(name)).await?;
                 self.keep_running(site, &health).await?;
-                let absent = seen.quorum.map(Quorum::absentees).unwrap_or_default().join(", ");
+                let absent = seen.quorum.map_or_default(Quorum::absentees).join(", ");
                 Finding::no(
                     "NeededForQuorum",
                     format!("Ceph would lose quorum without {id}. Waiting for these monitors to return: {absent}"),

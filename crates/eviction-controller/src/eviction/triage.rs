@@ -160,6 +160,8 @@ fn stuck_since(migration: &Migration) -> Timestamp {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use drover_api::kvm::migration::EVICTION_ANNOTATION;
     use serde_json::json;
 
@@ -187,7 +189,7 @@ mod tests {
         assert!(
             matches!(standing(3, "this", "Failed", 999), Standing::Blocked(blocker) if blocker.message.ends_with("why"))
         );
-        assert!(matches!(standing(2, "this", "DidNotConverge", 999), Standing::Blocked(_)));
+        assert_matches!(standing(2, "this", "DidNotConverge", 999), Standing::Blocked(_));
     }
 
     #[test]

@@ -256,7 +256,7 @@ fn age(migration: &Migration) -> Duration {
 
 fn in_progress(status: &mut MigrationStatus) {
     let [name, origin] = [&status.instance_name, &status.origin].map(|text| text.as_deref().unwrap_or_default());
-    let to = status.destination.as_ref().map(|destination| format!(" to {destination}")).unwrap_or_default();
+    let to = status.destination.as_ref().map_or_default(|destination| format!(" to {destination}"));
     status.conditions.set(SUCCEEDED, Finding::unknown(IN_PROGRESS, format!("Moving {name} from {origin}{to}")));
 }
 

@@ -100,6 +100,8 @@ impl Rules {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use drover_rpc::v1::JobStats;
 
     use super::*;
@@ -129,11 +131,11 @@ mod tests {
         assert_eq!(order(RULES, 80, 300, 0), None);
         assert_eq!(order(RULES, 99, 300, 0), Some(Order::Tune(Tuning { max_pause_ms: 2000, ..Tuning::default() })));
         assert_eq!(order(RULES, 99, 2000, 9), None);
-        assert!(matches!(order(RULES, 99, 2000, 5), Some(Order::Abort(cause)) if cause.reason == "DidNotConverge"));
-        assert!(matches!(
+        assert_matches!(order(RULES, 99, 2000, 5), Some(Order::Abort(cause)) if cause.reason == "DidNotConverge");
+        assert_matches!(
             order(Rules { post_copy: true, ..RULES }, 99, 2000, 5),
             Some(Order::Tune(Tuning { post_copy: true, .. }))
-        ));
+        );
     }
 
     #[test]
@@ -144,7 +146,7 @@ mod tests {
             ..MovePolicy::default()
         }));
         assert_eq!(rules.first_tuning(0).max_pause_ms, 100);
-        assert!(matches!(order(rules, 40, 100, 10), Some(Order::Abort(_))));
+        assert_matches!(order(rules, 40, 100, 10), Some(Order::Abort(_)));
         assert_eq!(Rules { max_throttle_percent: 0, ..RULES }.options(1).throttle_step_percent, 0);
     }
 }

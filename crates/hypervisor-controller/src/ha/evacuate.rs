@@ -212,6 +212,8 @@ impl Evacuation<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use serde_json::{Value, json};
 
     use super::*;
@@ -233,7 +235,7 @@ mod tests {
             json!({"image": "", "state": "paused"}),
             json!({"image": "", "OS-EXT-STS:task_state": "migrating"}),
         ] {
-            assert!(matches!(plan(left.clone()), Plan::Leave(_)), "{left}");
+            assert_matches!(plan(left.clone()), Plan::Leave(_), "{left}");
         }
     }
 }

@@ -244,7 +244,7 @@ pub async fn remove(pass: &Pass<'_>, credential: &Credential, findings: &Finding
     let mut ids = Vec::from_iter(findings.notes.get("retiringID").and_then(Value::as_str).map(str::to_owned));
     let store = match Store::open(pass, &credential.secret).await {
         Err(Stop::Invalid(_)) => None,
-        opened => Some(opened?).filter(|_| credential.is_generated),
+        opened => credential.is_generated.then_some(opened?),
     };
     if let Some(store) = &store {
         ids.extend(store.published_id());

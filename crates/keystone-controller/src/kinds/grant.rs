@@ -51,7 +51,8 @@ fn with_id(mut fields: Fields) -> Option<Fields> {
 
 pub fn from_id(id: &str) -> Option<Fields> {
     let parts: Vec<_> = id.split('/').collect();
-    let fields = parts.chunks_exact(2).map(|pair| (format!("{}_id", pair[0].trim_end_matches('s')), pair[1].into()));
+    let fields =
+        parts.as_chunks().0.iter().map(|&[kind, id]| (format!("{}_id", kind.trim_end_matches('s')), id.into()));
     with_id(fields.collect()).filter(|fields| text(fields, "id") == id)
 }
 

@@ -13,7 +13,7 @@ use kube::runtime::wait::await_condition;
 use kube::{Api, Client};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use serde_json::Value;
 
 use crate::Row;
@@ -94,7 +94,7 @@ impl Scenario {
             .unwrap()
             .unwrap();
         let (seconds, sent_mib) = (start.elapsed().as_secs_f64(), sent_mib() - sent);
-        assert!(lab.domains("hv1").is_empty());
+        assert_eq!(lab.domains("hv1"), Vec::<String>::new());
 
         let migrations = Api::<Migration>::all(client.clone()).list(&ListParams::default()).await.unwrap();
         let figures = migrations.into_iter().filter_map(|migration| migration.status).map(|status| status.statistics);

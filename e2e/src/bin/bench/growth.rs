@@ -60,7 +60,7 @@ fn life(count: usize) -> Figures {
     let mut figures =
         step("create", &format!("kubectl create --validate=false -f -; {}", await_count("Stopped", count)), &list);
     figures.extend(step("drain a host", "kubectl drover drain hv1", ""));
-    assert!(m.lab.domains("hv1").is_empty());
+    assert_eq!(m.lab.domains("hv1"), Vec::<String>::new());
     let delete = "kubectl delete machines --field-selector metadata.name!=keeper --wait=false";
     figures.extend(step("delete", &format!("{delete}; {}", await_count("", 0)), ""));
     let seconds = calls("sum");

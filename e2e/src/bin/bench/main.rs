@@ -47,7 +47,7 @@ async fn main() {
         number => number.to_string(),
     };
     let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(rows[0].iter().map(|(column, _)| column));
+    table.load_style(presets::ASCII_MARKDOWN).set_header(rows[0].iter().map(|(column, _)| column));
     eprintln!("{}", table.add_rows(rows.iter().map(|row| row.iter().map(cell))));
     let object = |row: Row| row.into_iter().map(|(column, value)| (column.into(), value)).collect::<Map<_, _>>();
     println!("{:#}", rows.into_iter().map(object).collect::<Value>());

@@ -37,7 +37,7 @@ fn timed(nova: &Nova, ids: &[String], drain: impl FnOnce()) -> f64 {
     let start = Instant::now();
     drain();
     let seconds = start.elapsed().as_secs_f64();
-    assert!(nova.servers("host=hv1").is_empty());
+    assert_eq!(nova.servers("host=hv1"), Vec::<serde_json::Value>::new());
     sh!("kubectl delete evictions,migrations --all");
     nova.set_service("hv1", &json!({"status": "enabled"}));
     submit_all(nova, ids, Some("hv1"));

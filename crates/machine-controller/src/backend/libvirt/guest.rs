@@ -69,8 +69,7 @@ pub fn describe(job: &Job, status: &MachineStatus) -> Guest {
             anti_affinity_group: spec
                 .anti_affinity_group
                 .as_ref()
-                .map(|it| format!("{}/{it}", owner.namespace))
-                .unwrap_or_default(),
+                .map_or_default(|it| format!("{}/{it}", owner.namespace)),
         }),
         owner: Some(owner),
         disks: blueprint.disks.iter().map(disk).collect(),
@@ -85,7 +84,7 @@ pub fn describe(job: &Job, status: &MachineStatus) -> Guest {
             .filter(|_| status.created)
             .collect(),
         seed: job.seed.cloned().unwrap_or_default(),
-        description: spec.description.as_ref().map(printable).unwrap_or_default(),
+        description: spec.description.as_ref().map_or_default(printable),
         tags: spec.tags.iter().map(|(key, value)| (printable(key), printable(value))).collect(),
         unplugged: blueprint.interfaces.iter().filter(|it| it.unplugged).map(|it| it.mac.clone()).collect(),
     }

@@ -70,7 +70,7 @@ impl<'a> Proxmox<'a> {
     }
 
     fn defaults(&self, provider: &MachineProvider) -> ProxmoxConfigSpec {
-        config_of(&self.configs, provider).map(|config| config.spec.clone()).unwrap_or_default()
+        config_of(&self.configs, provider).map_or_default(|config| config.spec.clone())
     }
 
     fn remember<T>(&self, job: &Job, change: impl FnOnce(&mut Memory) -> T) -> T {
