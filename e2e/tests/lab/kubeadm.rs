@@ -111,7 +111,7 @@ fn scenario(lab: &Lab) {
             "{INSIDE} --namespace kube-system get pods -o yaml | grep -oE 'kube-(apiserver|proxy):v.*' | sort -u | xargs"
         )
     });
-    assert!(!text(&lab.get("kc/k")["status"]["state"]["cluster"]["resources"]["cpu"]["used"]).is_empty());
+    assert_ne!(text(&lab.get("kc/k")["status"]["state"]["cluster"]["resources"]["cpu"]["used"]), "");
 
     lab.apply(&object(
         "EtcdBackup",

@@ -19,7 +19,7 @@ fn drain_despite(disturb: impl FnOnce(&Lab)) {
     lab.uncap_link("hv1");
 
     lab.await_reason(&eviction, "Evicting", "Succeeded");
-    assert!(lab.domains("hv1").is_empty());
+    assert_eq!(lab.domains("hv1"), Vec::<String>::new());
     assert_unharmed(&guests);
     lab.await_settled();
 }

@@ -8,7 +8,7 @@ use drover_e2e::lab::CONTROLLERS;
 use drover_e2e::{Guest, Lab, attempt, becomes, sh, until};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {

@@ -72,7 +72,7 @@ fn a_host_that_is_not_a_node_is_reached_at_its_address_under_its_own_name() {
     lab.await_ready();
     Guest::new("web").boot("hv3");
     sh!("kubectl drover drain hv3; kubectl drover undrain hv3");
-    assert!(lab.domains("hv3").is_empty());
+    assert_eq!(lab.domains("hv3"), Vec::<String>::new());
     sh!("kubectl delete hypervisor hv3; kubectl label node hv3 node-role.kubernetes.io/hypervisor=");
     lab.await_ready();
 }

@@ -73,7 +73,9 @@ fn a_host_cut_off_from_ovn_takes_no_guest_that_needs_it() {
     let lab = Lab::clean();
     let port = "<interface type='bridge'><source bridge='br-int'/><virtualport type='openvswitch'/></interface>";
     let guests = [Guest::new("wired").with("DEVICES", port), Guest::new("bare")];
-    guests.iter().for_each(|guest| guest.boot("hv2"));
+    for guest in &guests {
+        guest.boot("hv2");
+    }
 
     on_hv1("ip rule add dport 6642 prohibit");
     lab.await_reason(NODE, "OVNControllerConnected", "Disconnected");

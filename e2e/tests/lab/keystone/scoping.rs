@@ -48,7 +48,9 @@ fn exclusion_takes_effect_live_in_both_directions() {
 
     add_project(&tenant, "b", None);
     tenant.kubectl("delete project a --wait=false");
-    ["excluded", "kube-system"].into_iter().for_each(|namespace| configure(namespace, "bad: 1"));
+    for namespace in ["excluded", "kube-system"] {
+        configure(namespace, "bad: 1");
+    }
     let_it_catch_up("witness-2");
     let exist = || ["excluded-a", "excluded-b"].map(|name| !keystone.named("projects", name).is_null());
     assert_eq!(exist(), [true, false]);
@@ -64,7 +66,9 @@ fn exclusion_takes_effect_live_in_both_directions() {
 fn a_configmap_is_read_only_beside_our_objects_or_after_opting_in() {
     let [plain, opted_in] = ["plain", "opted-in"].map(Tenant::new);
     sh!("kubectl label namespace opted-in c5c3.io/config-enabled=true");
-    ["plain", "opted-in"].into_iter().for_each(|namespace| configure(namespace, "resyncPeriod: soon"));
+    for namespace in ["plain", "opted-in"] {
+        configure(namespace, "resyncPeriod: soon");
+    }
     until("the label counts", || complained("opted-in"));
     assert!(!complained("plain"));
     add_project(&plain, "a", None);

@@ -13,7 +13,7 @@ fn guests_of_one_name_run_on_two_hosts_and_their_objects_never_collide() {
         m.apply("MachineProvider", &format!("drover-system/{name}"), &spec);
     };
     let xkvm = |name: &str, provider: &str| {
-        m.apply("XKvm", name, &json!({"providerConfigRef": provider, "memory": 32, "vcpu": 1}))
+        m.apply("XKvm", name, &json!({"providerConfigRef": provider, "memory": 32, "vcpu": 1}));
     };
     let listed = |rest: &str| {
         sh!("kubectl get domains,volumes,pools --no-headers -o custom-columns=:.metadata.name {rest} | sort | xargs")

@@ -59,7 +59,7 @@ fn an_isolated_network_keeps_its_vlan_and_its_guest_list() {
     m.create("blue/guest", &json!({"network": on("red", "inner")["network"]}));
     m.await_reason("blue/guest", "Ready", "NetworkNotFound");
     let allow = |namespaces: Value| {
-        m.lab.patch("--namespace red netns/walls", &json!({"spec": {"allowedNamespaces": namespaces}}))
+        m.lab.patch("--namespace red netns/walls", &json!({"spec": {"allowedNamespaces": namespaces}}));
     };
     allow(json!(["blue"]));
     let host = m.await_ready("blue/guest");

@@ -84,7 +84,9 @@ fn failures_are_named_and_a_cancel_aborts() {
 fn each_server_moves_once_through_a_dead_token_a_restart_and_a_crash() {
     let nova = Nova::clean();
     let ids: Vec<_> = (0..9).map(|number| nova.request("hv1", &format!("server{number}"), &taking(3))).collect();
-    ids.iter().for_each(|id| assert_eq!(nova.settled(id), "ACTIVE on hv1"));
+    for id in &ids {
+        assert_eq!(nova.settled(id), "ACTIVE on hv1");
+    }
     sh!(r"printf '[api]\nmax_limit = 4\n' >$DROVER_LAB/nova/paged.conf");
     let restart = "lab kill nova-api; lab start nova-api --config-file $DROVER_LAB/nova/paged.conf";
     nova.lab.configure_drains("maxPerSource: 2");
@@ -104,7 +106,9 @@ fn each_server_moves_once_through_a_dead_token_a_restart_and_a_crash() {
         sh!("lab kill eviction-controller || true; lab start eviction-controller");
     }
     nova.lab.await_reason(&eviction, "Evicting", "Succeeded");
-    ids.iter().for_each(|id| assert_eq!(nova.migrations(id), ["completed"]));
+    for id in &ids {
+        assert_eq!(nova.migrations(id), ["completed"]);
+    }
     assert_eq!(nova.servers("host=hv1").len(), 0);
     assert!(Nova::requests("GET /v2.1/servers/detail.*marker=") > 0);
     sh!("lab kill nova-api");
@@ -124,7 +128,9 @@ fn a_group_moves_one_at_a_time_and_an_incoming_server_is_waited_for() {
         assert!(here.iter().filter(|server| server["status"] == "MIGRATING").count() <= 1);
         here.is_empty()
     });
-    members.iter().for_each(|id| assert_eq!(nova.migrations(id).len(), 1));
+    for id in &members {
+        assert_eq!(nova.migrations(id).len(), 1);
+    }
     sh!("kubectl delete {eviction}");
 
     let incoming = nova.boot("hv2", "incoming", &taking(6));
