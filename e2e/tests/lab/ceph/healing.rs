@@ -37,8 +37,11 @@ fn it_heals_at_the_same_address_and_restarts_only_for_its_own_changes() {
     // Rook's list of monitors changes when the arbiter joins.
     until("the new list is sent", || sh!("{SITE} get configmaps -o json").contains(&first_address));
     sh!("{}; {ROOK} annotate deployments --all --overwrite edited=$RANDOM", overrides("# why\n[osd]\ndebug_osd = 2"));
+    // A check by Rook while the ID is unlisted would remove the monitor, which is the last fault below.
+    sh!("lab kill rook");
     lab.patch("--namespace rook-ceph cephcluster/my-cluster", &json!({"spec": {"mon": {"externalMonIDs": []}}}));
     becomes("ext-a", listed_ids);
+    sh!("lab start rook");
     assert_eq!(remote_pods(), first_pod);
 
     replaced_by(&overrides("[mon]\nmon max osd = 1234"));
