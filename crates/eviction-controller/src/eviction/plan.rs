@@ -24,11 +24,14 @@ pub struct Plan<'a> {
     /// With where to, unless Nova chooses.
     pub waiting: Vec<(&'a Instance, Option<Destination>)>,
     pub blocked: Vec<(&'a Instance, Blocker)>,
+    /// Also true of a guest that the host no longer has, until its move is over.
+    pub is_any_leaving: bool,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(context: &Context, census: &'a Census, history: &History, preflight: &Preflight) -> Self {
-        let (view, mut plan, mut ready) = (&census.view, Self::default(), Vec::new());
+        let mut plan = Self { is_any_leaving: history.is_any_leaving(), ..Self::default() };
+        let (view, mut ready) = (&census.view, Vec::new());
         let updated = if census.has_servers() { context.updated_in_nova(&view.name) } else { Vec::new() };
         let mut rooms = context.rooms(&updated, &context.migrations.filter(Migration::is_active));
         // Nova checks the suggestion. If it refuses, it chooses by itself the next time.

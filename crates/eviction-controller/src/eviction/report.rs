@@ -91,7 +91,9 @@ pub fn progress(plan: &Plan, view: &HostView, started: usize, status: &mut Evict
     };
     status.conditions.set(MIGRATING_INSTANCE, migrating);
     let evicting = match blocked {
-        _ if left == 0 => Finding::yes(reason::RUNNING, "Waiting for the last moves to settle"),
+        _ if left == 0 || (blocked == left && plan.is_any_leaving) => {
+            Finding::yes(reason::RUNNING, "Waiting for the last moves to settle")
+        }
         0 => Finding::yes(reason::RUNNING, format!("{} left", guests(left))),
         _ if blocked == left => Finding::yes(reason::BLOCKED, cannot_move(&status.blockers)),
         _ => Finding::yes(reason::RUNNING, format!("{} left, {blocked} blocked", guests(left))),

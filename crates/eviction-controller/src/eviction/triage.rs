@@ -78,6 +78,18 @@ impl<'a> History<'a> {
         !self.active.is_empty() || !self.view.reservations.is_empty()
     }
 
+    /// Whether a move from here is still making progress. Nova lists a server on its new host before that ends.
+    pub fn is_any_leaving(&self) -> bool {
+        self.active.values().any(|it| it.origin() == Some(&self.view.name) && self.hindrance(it).is_none())
+    }
+
+    fn hindrance(&self, migration: &Migration) -> Option<Blocker> {
+        let stuck = migration.status.as_ref()?.conditions.get(SUCCEEDED)?;
+        let message = || format!("Migration {} is waiting: {}", migration.name_any(), stuck.message);
+        (stuck.reason != crate::migration::IN_PROGRESS && self.now.duration_since(stuck_since(migration)) > STUCK_AFTER)
+            .then(|| Blocker::new(&stuck.reason, message()))
+    }
+
     pub fn failures(&self, guest: &Instance) -> &[Arc<Migration>] {
         self.failed.get(&guest.id).map_or(&[], Vec::as_slice)
     }
@@ -88,20 +100,8 @@ impl<'a> History<'a> {
 
     pub fn standing(&self, guest: &Instance) -> Standing {
         if let Some(migration) = self.active.get(&guest.id) {
-            return match migration.status.as_ref().and_then(|status| status.conditions.get(SUCCEEDED)) {
-                Some(stuck)
-                    if stuck.reason != crate::migration::IN_PROGRESS
-                        && self.now.duration_since(stuck_since(migration)) > STUCK_AFTER =>
-                {
-                    Standing::Blocked(Blocker::new(
-                        &stuck.reason,
-                        format!("Migration {} is waiting: {}", migration.name_any(), stuck.message),
-                    ))
-                }
-                _ => {
-                    Standing::Moving(migration.destination().filter(|host| *host != self.view.name).map(str::to_owned))
-                }
-            };
+            let to = migration.destination().filter(|host| *host != self.view.name).map(str::to_owned);
+            return self.hindrance(migration).map_or(Standing::Moving(to), Standing::Blocked);
         }
         let mut departures = self.view.departures.values().filter(|departure| departure.instance_id == guest.id);
         if departures.any(|departure| !departure.ended || !departure.destination.is_empty()) {
@@ -186,9 +186,7 @@ mod tests {
     fn retries_back_off_and_are_bounded() {
         assert_eq!([1, 2].map(|second| standing(1, "this", "Failed", second)), [Standing::Deferred, Standing::Ready]);
         assert_eq!([3, 4].map(|second| standing(2, "this", "Failed", second)), [Standing::Deferred, Standing::Ready]);
-        assert!(
-            matches!(standing(3, "this", "Failed", 999), Standing::Blocked(blocker) if blocker.message.ends_with("why"))
-        );
+        assert_matches!(standing(3, "this", "Failed", 999), Standing::Blocked(it) if it.message.ends_with("why"));
         assert_matches!(standing(2, "this", "DidNotConverge", 999), Standing::Blocked(_));
     }
 
@@ -200,6 +198,21 @@ mod tests {
         assert!(!is_unsettled(&view));
         view.reservations.insert("a".into(), drover_rpc::v1::Reservation::default());
         assert!(is_unsettled(&view));
+    }
+
+    #[test]
+    fn a_move_is_awaited_after_its_guest_has_left_unless_it_is_stuck() {
+        let is_any_leaving = |origin: &str, reason: &str| {
+            let condition = json!({"type": SUCCEEDED, "status": "Unknown", "reason": reason, "message": "", "lastTransitionTime": Timestamp::UNIX_EPOCH});
+            let status = json!({"operation": "finishing", "origin": origin, "conditions": [condition]});
+            let migration =
+                serde_json::from_value(json!({"metadata": {}, "spec": {"instance": "a"}, "status": status}));
+            let view = HostView { name: "here".into(), ..HostView::default() };
+            History::new(&view, vec![Arc::new(migration.unwrap())], &[], 3, Timestamp::MAX).is_any_leaving()
+        };
+        assert!(is_any_leaving("here", "InProgress"));
+        assert!(!is_any_leaving("here", "NeedsAttention"));
+        assert!(!is_any_leaving("elsewhere", "InProgress"));
     }
 
     #[test]
