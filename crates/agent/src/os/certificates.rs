@@ -71,7 +71,13 @@ impl Os {
             let _alone = WRITING.lock();
             install(&root, &identity, qemu_gid, replace_foreign, admin::reload_tls)
         };
-        libvirt.blocking(install).await.map(|()| expires)
+        match libvirt.blocking(install).await {
+            Err(Error::File { path, cause }) if cause.kind() == io::ErrorKind::ReadOnlyFilesystem => {
+                let cure = "set the chart's agent.pkiDir, or turn off spec.installCertificate";
+                Err(Error::Refused(format!("{} is read-only; {cure}", path.display())))
+            }
+            installed => installed.map(|()| expires),
+        }
     }
 }
 
