@@ -89,7 +89,9 @@ fn nvram_and_tpm_state_travel_with_the_guest() {
     let before = [&live, &cold].map(|guest| variables("hv1", guest));
 
     sh!("kubectl drover drain hv1");
-    assert_eq!([&live, &cold].map(|guest| variables(guest.host(), guest)), before);
+    for (guest, before) in [&live, &cold].into_iter().zip(before) {
+        assert!(variables(guest.host(), guest) == before, "the firmware variables of {} have changed", guest.name);
+    }
     let has_state =
         |host: &&str| lab.folder.join(host).join("var/lib/libvirt/swtpm").join(tpm[0].info("UUID")).exists();
     assert_eq!(HOSTS.into_iter().filter(has_state).collect::<Vec<_>>(), [tpm[0].host()]);
