@@ -25,13 +25,12 @@ fn each_server_moves_as_its_state_allows_and_only_our_own_disabling_is_undone() 
 
     nova.lab.configure_drains("bandwidth: 100Mi");
     attempt!("kubectl drover drain hv1").fails_with("SUSPENDED; resume it");
+    let moves = nova.lab.list("migrations");
+    let outcomes: Vec<_> = moves.iter().map(|it| condition(it, "Succeeded")["reason"].take()).collect();
+    assert_eq!(outcomes, ["Completed"; 3], "the command waits for the last move");
     assert_eq!(nova.service("hv1")["status"], "disabled");
     becomes(&["ACTIVE on hv2", "PAUSED on hv2", "SHUTOFF on hv2"], || {
         [&active, &paused, &stopped].map(|id| nova.settled(id))
-    });
-    becomes(&["Completed"; 3], || {
-        let moves = nova.lab.list("migrations");
-        moves.iter().map(|it| condition(it, "Succeeded")["reason"].take()).collect::<Vec<_>>()
     });
     assert_eq!(nova.migrations(&stopped), ["confirmed"]);
     assert_eq!(nova.lab.get("evi/drain-hv1")["status"]["hypervisorServiceId"], nova.service("hv1")["id"]);
