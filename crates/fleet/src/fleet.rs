@@ -127,10 +127,7 @@ impl Fleet {
     }
 
     async fn follow(&self, host: &str, address: &str) -> Result<Infallible, Box<dyn std::error::Error + Send + Sync>> {
-        // Pings also end the other calls on a connection whose far end has gone silent.
-        let endpoint = self.credentials.current().endpoint(address, host)?;
-        let endpoint = endpoint.http2_keep_alive_interval(HEARTBEAT * 2).keep_alive_timeout(HEARTBEAT * 2);
-        let channel = Box::pin(endpoint.connect()).await?;
+        let channel = self.credentials.current().connect(address, host).await?;
         let agent = Agent { host: host.into(), channel, leader: self.leader, observer: self.observer.clone() };
         let mut stream = timeout(SILENCE_LIMIT, Box::pin(agent.watch())).await.map_err(|_| "no answer")??;
         loop {

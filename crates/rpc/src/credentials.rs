@@ -10,10 +10,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::root_cause;
 use crate::tls::{self, Clients, ENROLMENT_NAME, Identity};
 use crate::v1::EnrolRequest;
 use crate::v1::enrolment_service_client::EnrolmentServiceClient;
+use crate::{dial, root_cause};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -160,7 +160,7 @@ impl Source for Enrolment {
             signing_request: CertificateParams::default().serialize_request(&key)?.pem()?,
         };
         let call = async {
-            let channel = tls::endpoint(&self.address, tls::trusting(&ca, ENROLMENT_NAME))?.connect_lazy();
+            let channel = dial::anonymously(&self.address, ENROLMENT_NAME, &ca).await?;
             let response = timeout(ENROLMENT_TIMEOUT, EnrolmentServiceClient::new(channel).enrol(request)).await??;
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>(response.into_inner().certificate)
         };

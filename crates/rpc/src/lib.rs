@@ -1,6 +1,7 @@
 //! The gRPC API generated from `proto/`, its TLS set-up, and the arithmetic that both ends must agree on.
 
 pub mod credentials;
+mod dial;
 mod messages;
 pub mod room;
 pub mod seed;

@@ -16,7 +16,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
-use tonic::transport::{self, Certificate, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 use tracing::{debug, warn};
 
@@ -29,7 +28,7 @@ pub const CLIENT_NAME: &str = "client.drover.internal";
 /// The name that the enrolment service proves.
 pub const ENROLMENT_NAME: &str = "enrolment.drover.internal";
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HANDSHAKES: usize = 1024;
 /// DSCP class 6, network control, so that a link full of guest memory sends heartbeats first.
 const NETWORK_CONTROL: u8 = 0xc0;
@@ -67,18 +66,22 @@ fn certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, pem::Error> {
     CertificateDer::pem_slice_iter(pem.as_bytes()).collect()
 }
 
+pub(crate) fn roots(ca: &str) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates(ca)?);
+    Ok(roots)
+}
+
 impl Identity {
-    fn roots(&self) -> Result<RootCertStore, Error> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(certificates(&self.ca)?);
-        Ok(roots)
+    pub(crate) fn chain_and_key(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Error> {
+        Ok((certificates(&self.certificate)?, PrivateKeyDer::from_pem_slice(self.key.as_bytes())?))
     }
 
     /// Checks that a peer with the same CA would accept it now, as the server `name` and as a client.
     /// Returns when it expires, in Unix seconds.
     pub fn verify(&self, name: &str) -> Result<i64, Error> {
         self.server_config(Clients::Anyone)?;
-        let (roots, provider) = (Arc::new(self.roots()?), Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+        let (roots, provider) = (Arc::new(roots(&self.ca)?), Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
         let (chain, now) = (certificates(&self.certificate)?, UnixTime::now());
         let (own, issuers) = chain.split_first().ok_or(pem::Error::NoItemsFound)?;
         let name = ServerName::try_from(name).map_err(|_| Error::Name(name.into()))?;
@@ -96,7 +99,7 @@ impl Identity {
 
     /// Also serves to check that the three parts are whole and belong together.
     pub fn server_config(&self, clients: Clients) -> Result<ServerConfig, Error> {
-        let roots = self.roots()?;
+        let (roots, (chain, key)) = (roots(&self.ca)?, self.chain_and_key()?);
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let verifier = match clients {
             Clients::Certified => {
@@ -107,7 +110,7 @@ impl Identity {
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
-            .with_single_cert(certificates(&self.certificate)?, PrivateKeyDer::from_pem_slice(self.key.as_bytes())?)?;
+            .with_single_cert(chain, key)?;
         config.alpn_protocols = vec![b"h2".into()];
         Ok(config)
     }
@@ -123,20 +126,6 @@ impl Identity {
         };
         half_life().is_none_or(|half_life| SystemTime::now() >= half_life)
     }
-
-    /// The way to a server that must prove to be `name`.
-    pub fn endpoint(&self, address: &str, name: &str) -> Result<Endpoint, transport::Error> {
-        let identity = transport::Identity::from_pem(&self.certificate, &self.key);
-        endpoint(address, trusting(&self.ca, name).identity(identity))
-    }
-}
-
-pub(crate) fn trusting(ca: &str, name: &str) -> ClientTlsConfig {
-    ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)).domain_name(name).timeout(HANDSHAKE_TIMEOUT)
-}
-
-pub(crate) fn endpoint(address: &str, tls: ClientTlsConfig) -> Result<Endpoint, transport::Error> {
-    Endpoint::from_shared(format!("https://{address}"))?.connect_timeout(HANDSHAKE_TIMEOUT).tls_config(tls)
 }
 
 /// Accepts connections, each with the certificate that is current at the time. A failed handshake is dropped.

@@ -82,7 +82,12 @@ async fn crowded_agent(lab: &Lab, domains: usize) -> Vec<Row> {
     let start = Instant::now();
     sh!("lab start hv3/agent --libvirt-uri test://$DROVER_LAB/node.xml");
 
-    let mut agent = AgentServiceClient::new(identity("client").endpoint("hv3:16510", "hv3").unwrap().connect_lazy());
+    let mut agent = loop {
+        match identity("client").connect("hv3:16510", "hv3").await {
+            Ok(channel) => break AgentServiceClient::new(channel),
+            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    };
     while agent.list_instances(ListInstancesRequest::default()).await.is_err() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
