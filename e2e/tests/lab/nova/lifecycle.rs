@@ -147,6 +147,8 @@ fn an_adopted_host_keeps_what_it_had_and_drift_is_repaired() {
     lab.await_reason(object, "AggregatesUpdated", "ZoneConflict");
     lab.patch(object, &json!({"spec": {"aggregates": ["west"]}}));
     becomes(&["theirs", "west"], || aggregates(&nova, "hv2"));
+    // Nova lists the host before it tells Placement. A service enabled in between stays shut there until its next sync.
+    lab.await_reason(object, "AggregatesUpdated", "Succeeded");
 
     // This changes the provider's generation behind Drover's back.
     nova.set_service("hv2", &json!({"status": "enabled"}));
@@ -158,7 +160,7 @@ fn an_adopted_host_keeps_what_it_had_and_drift_is_repaired() {
     let ours = text(&nova.keystone.named("projects", "admin")["id"]).to_uppercase();
     lab.patch(object, &json!({"spec": {"allowedProjects": ([others, vec![ours]].concat())}}));
     becomes(&3, || aggregates(&nova, "hv2").len());
-    assert!(admits_us(&nova, "hv2"));
+    until("the scheduler has heard of it", || admits_us(&nova, "hv2"));
     lab.patch(object, &json!({"spec": {"allowedProjects": []}}));
     becomes(&["theirs"], || aggregates(&nova, "hv2"));
 }
