@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -16,7 +17,10 @@ def neutron(environ: dict[str, Any], start: Callable[..., object]) -> list[bytes
 
 
 class Scripted:
-    """Makes a fake live migration last for its server's metadata `seconds`, and fail if that has `fail`."""
+    """Makes a fake live migration follow its server's metadata.
+
+    It lasts for `seconds`, and for as long as the file `held_by` exists. It fails if there is a key `fail`.
+    """
 
     aborted: frozenset[str] = frozenset()
 
@@ -37,7 +41,10 @@ class Scripted:
         migrate_data: object = None,
     ) -> None:
         end = time.monotonic() + float(server.metadata.get("seconds", 0))
-        while time.monotonic() < end and server.uuid not in self.aborted:
+        hold = Path(server.metadata.get("held_by", ""))
+        while (
+            time.monotonic() < end or hold.is_file()
+        ) and server.uuid not in self.aborted:
             time.sleep(0.1)
         if server.uuid in self.aborted:
             self.aborted -= {server.uuid}

@@ -1,5 +1,7 @@
 //! Drains through Nova, with its fake driver.
 
+use std::fs;
+
 use drover_e2e::keystone::Keystone;
 use drover_e2e::lab::condition;
 use drover_e2e::nova::{Nova, text};
@@ -82,34 +84,35 @@ fn failures_are_named_and_a_cancel_aborts() {
 #[test]
 fn each_server_moves_once_through_a_dead_token_a_restart_and_a_crash() {
     let nova = Nova::clean();
-    let ids: Vec<_> = (0..9).map(|number| nova.request("hv1", &format!("server{number}"), &taking(3))).collect();
+    // Nova strands a server if its API dies while it takes a move, so the first two are held until that is over.
+    let hold = nova.lab.folder.join("nova/hold");
+    fs::write(&hold, "").unwrap();
+    let held = json!({"metadata": {"seconds": "3", "held_by": hold}});
+    let ids: Vec<_> = (0..9).map(|number| nova.request("hv1", &format!("server{number}"), &held)).collect();
     for id in &ids {
         assert_eq!(nova.settled(id), "ACTIVE on hv1");
     }
-    sh!(r"printf '[api]\nmax_limit = 4\n' >$DROVER_LAB/nova/paged.conf");
-    let restart = "lab kill nova-api; lab start nova-api --config-file $DROVER_LAB/nova/paged.conf";
     nova.lab.configure_drains("maxPerSource: 2");
     let eviction = nova.lab.evict("hv1");
-    let await_requests = |count| until("more moves begin", || nova.lab.list("migrations").len() >= count);
+    becomes(&["running"; 2], || ids.iter().flat_map(|id| nova.migrations(id)).collect::<Vec<_>>());
 
-    await_requests(2);
     // Setting a password revokes the user's tokens, and Nova forgets the ones that it has checked when it restarts.
     let user = text(&nova.keystone.named("users", "drover")["id"]);
     nova.keystone.call("PATCH", &format!("users/{user}"), &json!({"user": {"password": Keystone::admin_password()}}));
-    until("Nova has taken both", || ids.iter().filter(|id| !nova.migrations(id).is_empty()).count() >= 2);
-    sh!(
-        "lab signal STOP eviction-controller; sleep 1; {restart}; lab signal CONT eviction-controller || lab start eviction-controller"
-    );
+    sh!(r"printf '[api]\nmax_limit = 4\n' >$DROVER_LAB/nova/paged.conf
+          lab kill nova-api; lab start nova-api --config-file $DROVER_LAB/nova/paged.conf");
+    until("a new token reads a second page", || Nova::requests("GET /v2.1/servers/detail.*marker=") > 0);
+    fs::remove_file(hold).unwrap();
+
     for count in [4, 6] {
-        await_requests(count);
-        sh!("lab kill eviction-controller || true; lab start eviction-controller");
+        until("more moves begin", || nova.lab.list("migrations").len() >= count);
+        sh!("lab kill eviction-controller; lab start eviction-controller");
     }
     nova.lab.await_reason(&eviction, "Evicting", "Succeeded");
     for id in &ids {
         assert_eq!(nova.migrations(id), ["completed"]);
     }
     assert_eq!(nova.servers("host=hv1").len(), 0);
-    assert!(Nova::requests("GET /v2.1/servers/detail.*marker=") > 0);
     sh!("lab kill nova-api");
 }
 
