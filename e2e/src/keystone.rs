@@ -8,7 +8,8 @@ use crate::{attempt, sh};
 
 pub const URL: &str = "https://10.77.0.62:5000/v3";
 pub const KINDS: &str = "openstack";
-const CURL: &str = "curl --silent --cacert $DROVER_LAB/keystone/ca.crt --header 'Content-Type: application/json'";
+const CURL: &str =
+    "curl --silent --max-time 120 --cacert $DROVER_LAB/keystone/ca.crt --header 'Content-Type: application/json'";
 
 /// A token, or `None` if the login is refused.
 pub fn log_in(identity: &Value, scope: &Value) -> Option<String> {

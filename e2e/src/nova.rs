@@ -83,7 +83,8 @@ impl Nova {
         let version = if path.starts_with(":8778") { "placement 1.36" } else { "compute 2.84" };
         let headers =
             format!("--header 'X-Auth-Token: {}' --header 'OpenStack-API-Version: {version}'", self.keystone.token);
-        let script = format!("curl --silent {headers} --request {method} {data} 'http://10.77.0.62{path}'");
+        let script =
+            format!("curl --silent --max-time 120 {headers} --request {method} {data} 'http://10.77.0.62{path}'");
         serde_json::from_str(&run(&script, &body.to_string()).success()).unwrap_or_default()
     }
 

@@ -9,7 +9,7 @@ start_keystone() {
     local dir=$lab/keystone
     # Its cache lives in the process, hence one worker. Its own process namespace makes that die with its master.
     spawn hub keystone unshare --pid --fork --kill-child env OS_KEYSTONE_CONFIG_DIR="$dir" PYTHONWARNINGS=ignore \
-        PYTHONDONTWRITEBYTECODE=1 gunicorn --bind "$hub_address:5000" --threads 8 --keep-alive 60 \
+        PYTHONDONTWRITEBYTECODE=1 gunicorn --config "$repo/hack/lab.d/gunicorn_settings.py" --bind "$hub_address:5000" --keep-alive 60 \
         --access-logfile "$dir/access.log" --certfile "$dir/server.crt" --keyfile "$dir/server.key" \
         --pythonpath "$repo/hack/lab.d" 'keystone_app:create()'
     await on hub curl --fail --cacert "$dir/ca.crt" "$keystone_url"

@@ -88,7 +88,7 @@ END
 
 serve_wsgi() {
     spawn hub "$1" "${openstack_service[@]}" OS_{PLACEMENT,GLANCE}_CONFIG_DIR="$lab/nova" \
-        gunicorn --bind "$hub_address:$2" --threads 8 --timeout 120 --pythonpath "$repo/hack/lab.d" "$3"
+        gunicorn --config "$repo/hack/lab.d/gunicorn_settings.py" --bind "$hub_address:$2" --pythonpath "$repo/hack/lab.d" "$3"
 }
 
 # start_nova_service NAME COMMAND [FLAG...]
