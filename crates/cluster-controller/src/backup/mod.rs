@@ -136,7 +136,7 @@ impl Backups<'_> {
         let shelf = Shelf::open(context, backup, &source).await?;
         let (name, mut stored) = (shelf.name(began.0), shelf.list().await?);
         if !stored.iter().any(|it| it.location == name) {
-            stored.push(snapshot::store(etcd.snapshot().await?, &*shelf.store, &name).await?);
+            stored.push(snapshot::store(etcd.snapshot().await?, shelf.store.clone(), name.clone()).await?);
         }
         status.backup_size = stored.iter().find(|it| it.location == name).map(|it| units::quantity(it.size));
         (status.last_backup_time, status.last_backup, status.backup_count) =

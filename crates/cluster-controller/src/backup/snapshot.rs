@@ -1,5 +1,6 @@
 //! Streams a snapshot to storage. It gets its name only once its own digest has been checked.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use drover_runtime::Problem;
@@ -7,6 +8,7 @@ use futures::{Stream, StreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, WriteMultipart};
 use sha2::{Digest, Sha256};
+use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::storage::failed;
@@ -21,7 +23,19 @@ const PARTS_AT_ONCE: usize = 3;
 const DIGEST_BYTES: usize = 32;
 const SILENCE_LIMIT: Duration = Duration::from_mins(1);
 
+/// Hashing keeps a CPU busy, so it gets a task of its own. The caller's also renews the lease and runs every reconciler.
 pub async fn store(
+    chunks: impl Stream<Item = Result<Chunk, Status>> + Send + 'static,
+    store: Arc<dyn ObjectStore>,
+    name: Path,
+) -> Result<ObjectMeta> {
+    // Dropping the set ends the task.
+    let mut task = JoinSet::new();
+    task.spawn(async move { upload(chunks, &*store, &name).await });
+    task.join_all().await.remove(0)
+}
+
+async fn upload(
     chunks: impl Stream<Item = Result<Chunk, Status>>,
     store: &dyn ObjectStore,
     name: &Path,
@@ -82,10 +96,23 @@ mod tests {
                 let chunks =
                     futures::stream::iter(bytes.chunks(length)).map(|blob| Ok(Chunk { blob: blob.to_vec().into() }));
                 assert_eq!(
-                    (store(chunks, &memory, &name).await.is_ok(), memory.head(&name).await.is_ok()),
+                    (upload(chunks, &memory, &name).await.is_ok(), memory.head(&name).await.is_ok()),
                     (is_good, is_good)
                 );
             }
         }
+    }
+
+    #[tokio::test]
+    async fn the_callers_task_does_none_of_the_work() {
+        let caller = tokio::spawn(async {
+            let caller = tokio::task::id();
+            let chunks = futures::stream::iter([[&[7][..], &Sha256::digest([7])].concat()]).map(move |blob| {
+                assert_ne!(tokio::task::id(), caller);
+                Ok(Chunk { blob: blob.into() })
+            });
+            store(chunks, Arc::new(InMemory::new()), Path::from("a")).await
+        });
+        assert_eq!(caller.await.unwrap().unwrap().size, 33);
     }
 }

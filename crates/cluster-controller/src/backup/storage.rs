@@ -1,5 +1,6 @@
 //! Where one EtcdBackup's snapshots are. Every login comes from the tenant's Secret, and never from our own environment.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -30,7 +31,7 @@ const MAX_LISTED: usize = 110_000;
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ.db";
 
 pub struct Shelf {
-    pub store: Box<dyn ObjectStore>,
+    pub store: Arc<dyn ObjectStore>,
     /// It has the object's UID in it, so nothing else that is stored can be taken for ours.
     folder: Path,
 }
@@ -162,7 +163,7 @@ impl Shelf {
             let secret = context.secret(&namespace, place.secret_ref.as_deref().unwrap_or_default()).await?;
             let store =
                 remote(place.type_, place.bucket.as_deref().unwrap_or_default(), &secret, context.limits.egress)?;
-            return Ok(Self { store, folder });
+            return Ok(Self { store: store.into(), folder });
         }
         let root = context
             .limits
@@ -180,7 +181,7 @@ impl Shelf {
                 tokio::fs::remove_file(file.path()).await.map_err(unusable)?;
             }
         }
-        Ok(Self { store: Box::new(LocalFileSystem::new_with_prefix(root).map_err(failed)?.with_fsync(true)), folder })
+        Ok(Self { store: Arc::new(LocalFileSystem::new_with_prefix(root).map_err(failed)?.with_fsync(true)), folder })
     }
 
     pub fn name(&self, began: Timestamp) -> Path {
