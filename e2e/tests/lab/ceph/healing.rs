@@ -1,12 +1,15 @@
 //! Faults around a running arbiter.
 
-use std::fs;
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use drover_e2e::ceph::{self, ROOK, SITE, arbiter, listed_ids, monmap, path, quorum, remote_pods};
 use drover_e2e::{becomes, sh, until};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{await_joined, await_removed};
 
@@ -92,21 +95,49 @@ fn the_status_is_true_through_outages_and_a_lost_site_can_be_given_up() {
     );
 }
 
+/// Follows the controller's writes in the audit logs of both clusters.
+struct Writes {
+    logs: [(File, Vec<u8>); 2],
+    distinct: HashSet<String>,
+}
+
+impl Writes {
+    fn from_now(lab: &Path) -> Self {
+        let logs = ["audit.log", "site/audit.log"].map(|log| (File::open(lab.join(log)).unwrap(), Vec::new()));
+        let mut writes = Self { logs, distinct: HashSet::new() };
+        writes.count();
+        writes.distinct.clear();
+        writes
+    }
+
+    /// Each start applies the site's objects again. Dying for that too, it would never get any further.
+    fn count(&mut self) -> usize {
+        for (file, unread) in &mut self.logs {
+            file.read_to_end(unread).unwrap();
+            while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
+                let event: Value = serde_json::from_slice(&unread[..end]).unwrap();
+                unread.drain(..=end);
+                let identity = match event["verb"].as_str() {
+                    Some("patch") if event["objectRef"]["namespace"] == "external-arbiter" => "requestURI",
+                    Some("patch" | "delete") => "auditID",
+                    _ => continue,
+                };
+                self.distinct.insert(event[identity].to_string());
+            }
+        }
+        self.distinct.len()
+    }
+}
+
 #[test]
 fn the_controller_may_die_whenever_it_has_written() {
     let (lab, object) = (ceph::clean(), path("patient"));
-    let writes = || {
-        let logs =
-            ["audit.log", "site/audit.log"].map(|log| fs::read_to_string(lab.folder.join(log)).unwrap_or_default());
-        logs.iter()
-            .map(|log| log.matches(r#""verb":"patch""#).count() + log.matches(r#""verb":"delete""#).count())
-            .sum::<usize>()
-    };
     let limp_until = |what: &str, is_done: &dyn Fn() -> bool| {
+        let mut writes = Writes::from_now(&lab.folder);
         until(what, || {
-            let (before, start) = (writes(), Instant::now());
+            let (before, start) = (writes.count(), Instant::now());
             let pid = sh!("lab start arbiter-controller; until lab pid arbiter-controller; do :; done");
-            while writes() == before && start.elapsed() < Duration::from_secs(15) {
+            while writes.count() == before && start.elapsed() < Duration::from_secs(15) {
                 sleep(Duration::from_millis(2));
             }
             sh!("kill -KILL {pid}; while lab pid arbiter-controller; do :; done");
