@@ -53,7 +53,7 @@ fn a_host_is_onboarded_drained_returned_and_offboarded() {
     );
 
     let settings = "{testFlavor: tiny, testImage: guest, resync: 3s";
-    lab.configure("hypervisor", &format!("{settings}, testConsoleText: never, testTimeout: 3s}}"));
+    lab.configure("hypervisor", &format!("{settings}, testConsoleText: never}}"));
     create_aggregate(&nova, &json!({"name": "fast"}));
     lab.patch(
         object,
@@ -61,8 +61,13 @@ fn a_host_is_onboarded_drained_returned_and_offboarded() {
     );
     becomes("enabled", || nova.service("hv3")["status"].clone());
     assert!(!admits_us(&nova, "hv3"));
+    // The time runs out only once the first test server is up. The other two may fail while they still boot.
+    becomes(&1, || nova.servers("host=hv3.lab&status=ACTIVE").len());
+    lab.configure("hypervisor", &format!("{settings}, testConsoleText: never, testTimeout: 1s}}"));
     lab.await_reason(object, "Onboarding", "Failed");
-    assert!(text(&lab.condition(object, "Onboarding")["message"]).contains("did not show \"never\""));
+    assert_eq!(lab.get(object)["status"]["failedTests"][0], "its console did not show \"never\" after 1s");
+    let message = text(&lab.condition(object, "Onboarding")["message"]);
+    assert!(message.starts_with("3 test servers failed") && message.contains("after 1s"), "{message}");
     becomes("disabled", || nova.service("hv3")["status"].clone());
     assert_eq!(nova.servers("host=hv3.lab").len(), 0);
 
