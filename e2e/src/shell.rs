@@ -5,8 +5,9 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Only a failure ever waits this long, so it can be generous to a slow machine. The variable PATIENCE overrides it.
-const PATIENCE_SECONDS: u64 = 180;
+/// Only a failure ever waits this long. The longest good wait is for three emulated Linux guests, which take three
+/// minutes to boot on two busy cores. The variable PATIENCE overrides it.
+const PATIENCE_SECONDS: u64 = 480;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs a formatted command that must succeed, and returns what it printed.
