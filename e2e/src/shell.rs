@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 /// Only a failure ever waits this long. The longest good wait is for three emulated Linux guests, which take three
 /// minutes to boot on two busy cores. The variable PATIENCE overrides it.
 const PATIENCE_SECONDS: u64 = 480;
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A long wait looks less often, because each run of kubectl takes 0.1 s of CPU from what is awaited.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// Runs a formatted command that must succeed, and returns what it printed.
 #[macro_export]
@@ -80,6 +82,6 @@ pub fn becomes<Wanted: Debug + ?Sized, Seen: PartialEq<Wanted> + Debug>(
             return;
         }
         assert!(start.elapsed().as_secs() < patience, "waited in vain for {wanted:?}; the last look gave {seen:?}");
-        std::thread::sleep(POLL_INTERVAL);
+        std::thread::sleep((start.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
 }
